@@ -31,7 +31,8 @@ type Exchange struct {
 	// The team's lock guards the rest.
 	routes int32     // made so far
 	spare  []*counts // of released routes
-	lanes  []*lane   // of a fixed exchange
+	sent   sentRoute
+	lanes  []*lane // of a fixed exchange
 	// Kernel arguments, kept here so that calls allocate nothing.
 	route    device.Route
 	dispatch device.Dispatch
@@ -138,6 +139,7 @@ func (e *Exchange) Close(ctx context.Context) error {
 	err := e.team.FreeSymmetric(ctx, op, e.block)
 	if err == nil {
 		e.freeLanes()
+		e.dropSent()
 	}
 	return err
 }

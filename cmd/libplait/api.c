@@ -165,6 +165,8 @@ QUEUE(plait_count, plaitCount, (plait_team team, const plait_tensor *choices, co
 CALL(plait_exchange_new, plaitExchangeNew, (plait_team team, const plait_spec *spec, plait_exchange *exchange), (team, spec, exchange))
 CALL(plait_exchange_close, plaitExchangeClose, (plait_exchange exchange), (exchange))
 QUEUE(plait_route_new, plaitRouteNew, (plait_exchange exchange, const plait_tensor *choices, bool lasting, plait_stream stream, plait_route *route, int64_t *counts), (exchange, choices, lasting, stream, route, counts))
+QUEUE(plait_route_send, plaitRouteSend, (plait_exchange exchange, const plait_tensor *choices, plait_stream stream), (exchange, choices, stream))
+CALL(plait_route_receive, plaitRouteReceive, (plait_exchange exchange, plait_route *route, int64_t *counts), (exchange, route, counts))
 CALL(plait_route_release, plaitRouteRelease, (plait_route route), (route))
 QUEUE(plait_dispatch, plaitDispatch, (plait_exchange exchange, plait_route route, const plait_tokens *tokens, const plait_batch *batch, bool split, plait_stream stream), (exchange, route, tokens, batch, split, stream))
 QUEUE(plait_combine, plaitCombine, (plait_exchange exchange, plait_route route, const plait_results *results, const plait_sums *sums, bool split, plait_stream stream), (exchange, route, results, sums, split, stream))

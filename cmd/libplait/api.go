@@ -130,7 +130,7 @@ func (t *team) memory(at unsafe.Pointer, size C.size_t) plait.Memory {
 
 // tensor leaves a bad type, shape or address for the call to refuse by name.
 func (t *team) tensor(c *C.plait_tensor) plait.Tensor {
-	if c == nil {
+	if c == nil || c.data == nil && c._type == 0 {
 		return plait.Tensor{}
 	}
 	view := plait.Tensor{Type: plait.DType(c._type), Rows: int(c.rows), Cols: int(c.cols)}

@@ -110,13 +110,38 @@ func plaitRouteNew(handle C.plait_exchange, choices *C.plait_tensor, lasting C.b
 		if err != nil {
 			return err
 		}
-		if made.id = newHandle(r); counts != nil {
-			out := unsafe.Slice((*int)(unsafe.Pointer(counts)), 1+len(r.FromRank)+len(r.PerExpert))
-			out[0] = r.Rows
-			copy(out[1+copy(out[1:], r.FromRank):], r.PerExpert)
-		}
+		r.publish(made, counts)
 		return nil
 	})
+}
+
+//export plaitRouteSend
+func plaitRouteSend(handle C.plait_exchange, choices *C.plait_tensor, stream C.uintptr_t) C.plait_status {
+	return onExchange("route", handle, stream, func(ctx context.Context, e *exchange) error { return e.SendRoute(ctx, e.team.tensor(choices)) })
+}
+
+//export plaitRouteReceive
+func plaitRouteReceive(handle C.plait_exchange, made *C.plait_route, counts *C.int64_t) C.plait_status {
+	return report(func() error {
+		need("route", made).id = 0
+		e := find[*exchange]("exchange", handle.id)
+		return e.team.call(func(ctx context.Context) (err error) {
+			r := &route{owned: e.owned, exchange: e}
+			if r.Route, err = e.ReceiveRoute(ctx); err == nil {
+				r.publish(made, counts)
+			}
+			return err
+		})
+	})
+}
+
+// publish gives the program a new route's handle, and its counts if it wants them.
+func (r *route) publish(made *C.plait_route, counts *C.int64_t) {
+	if made.id = newHandle(r); counts != nil {
+		out := unsafe.Slice((*int)(unsafe.Pointer(counts)), 1+len(r.FromRank)+len(r.PerExpert))
+		out[0] = r.Rows
+		copy(out[1+copy(out[1:], r.FromRank):], r.PerExpert)
+	}
 }
 
 //export plaitRouteRelease

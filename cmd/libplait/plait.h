@@ -63,7 +63,7 @@ typedef enum {
   PLAIT_FLOAT64,
 } plait_type;
 
-// A dense, row-major matrix on the team's device. All zeros stand for an absent one.
+// A dense, row-major matrix on the team's device. With no data and a type of 0, it is absent.
 typedef struct {
   void *data;
   int64_t rows, cols;
@@ -278,6 +278,10 @@ plait_status plait_exchange_close(plait_exchange exchange);
 // dispatch reads their choices. If these stay unchanged until the route is released, set lasting: a
 // route that has lost its lane then finds its way again, with one more kernel. Otherwise it is refused.
 plait_status plait_route_new(plait_exchange exchange, const plait_tensor *choices, bool lasting, plait_stream stream, plait_route *route, int64_t *counts);
+
+// Exchange.SendRoute and ReceiveRoute: the halves of plait_route_new, unless the exchange is fixed.
+plait_status plait_route_send(plait_exchange exchange, const plait_tensor *choices, plait_stream stream);
+plait_status plait_route_receive(plait_exchange exchange, plait_route *route, int64_t *counts);
 
 // Route.Release. It needs no peer and never waits, so ranks may release routes at different times.
 // It refuses a route whose split call has not been received.

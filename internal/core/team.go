@@ -48,6 +48,7 @@ type Team struct {
 	barrier   device.Barrier
 	signal    device.Signal
 	counting  device.Count
+	tallying  bool         // see TakeTally
 	awaits    bool         // the queue may hold one-sided waits
 	refusal   *fault.Error // why this rank is refusing a call
 	bindings  []binding
@@ -93,6 +94,16 @@ func (t *Team) Queue() device.Queue { return t.queue }
 
 // Status returns where the team's kernels report.
 func (t *Team) Status() *device.Status { return t.status }
+
+// TakeTally keeps the status's tally for one route until FreeTally. It reports false if another has it.
+func (t *Team) TakeTally() bool {
+	free := !t.tallying
+	t.tallying = true
+	return free
+}
+
+// FreeTally undoes TakeTally.
+func (t *Team) FreeTally() { t.tallying = false }
 
 // NextExchange numbers an exchange, the same way on all ranks.
 func (t *Team) NextExchange() int32 {

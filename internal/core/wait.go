@@ -9,6 +9,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/plait-comm/plait/internal/device"
+	"github.com/plait-comm/plait/internal/device/host/simd"
 	"github.com/plait-comm/plait/internal/fault"
 	"github.com/plait-comm/plait/internal/wire"
 )
@@ -40,6 +41,7 @@ func (t *Team) pause(lively *time.Time) {
 		if w.crowded {
 			runtime.Gosched()
 		}
+		simd.Pause() // the core's other thread may be the peer that is late
 		return
 	}
 	nap := unix.NsecToTimespec(int64(min(waited/100, longestNap)))

@@ -7,8 +7,8 @@ import math
 import struct
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from typing import TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -22,17 +22,43 @@ _MOST_DIMENSIONS = 8
 _SHAPES = [struct.Struct(f"{dimensions}q").pack for dimensions in range(_MOST_DIMENSIONS + 1)]
 _SMALL_BYTES = 64 << 10
 
+Form = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
+"""A tensor's shape, strides and dtype."""
+
+Allocator = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]
+
 _Made = TypeVar("_Made")
+
+# What Inductor's code calls. It takes half the time of PyTorch's public functions, which stand in if it should go.
+_QUICK = torch._C._dynamo.guards
+
+restride: Callable[[Tensor, tuple[int, ...], tuple[int, ...]], Tensor] = getattr(_QUICK, "_reinterpret_tensor", Tensor.as_strided_)
+"""Returns a new tensor's memory in another shape. It is no view, to which autograd would let no caller write."""
+
+
+def dense_form(shape: tuple[int, ...], dtype: torch.dtype) -> Form:
+    strides = [1]
+    for length in shape[:0:-1]:
+        strides.append(strides[-1] * max(length, 1))
+    return shape, tuple(strides[::-1]), dtype
 
 
 class Memory:
     """Ordinary memory of a device."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device = device
+        self._device, self._gpu = device, device.index if device.type == "cuda" else None
+        self._quick: Allocator | None = getattr(_QUICK, f"_empty_strided_{device.type}", None)
 
-    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        return torch.empty(size=shape, dtype=dtype, device=self._device)  # by keyword it is parsed sooner
+    def allocator(self) -> Allocator:
+        """Returns a function that makes a tensor of a form, until the current GPU changes."""
+        if self._quick and (self._gpu is None or torch._C._cuda_getDevice() == self._gpu):
+            return self._quick
+        return lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=self._device)
+
+    def parts(self, forms: Sequence[Form | None]) -> list[Any]:
+        allocate = self.allocator()
+        return [form and allocate(*form) for form in forms]
 
 
 class Heap(Memory):
@@ -45,10 +71,6 @@ class Heap(Memory):
     def pool(self) -> contextlib.AbstractContextManager[None]:
         """Returns a context in which PyTorch itself allocates in the heap, if it can."""
         return contextlib.nullcontext()
-
-    def allocate(self, make: Callable[..., _Made], *arguments: object) -> _Made:
-        """Calls a function that takes tensors from empty or suitable, and again if that may find more memory."""
-        return make(*arguments)
 
     def view(self, address: int | None, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """Returns a tensor at an address in the heap, or for None in new memory."""
@@ -65,10 +87,13 @@ class Heap(Memory):
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         return self.view(None, shape, dtype)
 
-    def suitable(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        """Is empty, unless ordinary memory and the library's copy to it are quicker."""
+    def allocator(self) -> Allocator:
+        """It makes only dense tensors, and small ones in ordinary memory, from which the library's copy is quicker."""
+        return self._suitable
+
+    def _suitable(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         if math.prod(shape) * dtype.itemsize < _SMALL_BYTES:
-            return torch.empty(size=shape, dtype=dtype, device=self._device)
+            return Memory.allocator(self)(shape, strides, dtype)
         return self.view(None, shape, dtype)
 
     def trim(self) -> None:
@@ -84,8 +109,6 @@ class GPUHeap(Heap):
     Where the pool cannot be used, tensors are ordinary ones, and the library copies.
     """
 
-    _inside = threading.local()
-
     def __init__(self, team: int, device: torch.device) -> None:
         super().__init__(team, device)
         self._in_use = threading.Lock()  # PyTorch lets one thread at a time use a pool
@@ -93,7 +116,7 @@ class GPUHeap(Heap):
         try:
             self._pool = _new_pool(device)
             with self.pool():
-                self.empty((1,), torch.uint8)
+                self._touch()
         except RuntimeError as error:
             self._do_without_pool(error)
 
@@ -101,25 +124,13 @@ class GPUHeap(Heap):
         self.close()
         warnings.warn(f"plait: PyTorch cannot allocate in the heap, so dispatch and combine copy once more: {error}", stacklevel=2)
 
-    @contextlib.contextmanager
-    def pool(self) -> Iterator[None]:
-        # A graph would keep using memory that the pool hands out again.
-        if self._pool is None or vars(self._inside) or torch.cuda.is_current_stream_capturing() or not self._in_use.acquire(blocking=False):
-            yield
-            return
-        self._inside.heap = self
-        try:
-            self.empty((1,), torch.uint8)  # only outside a pool does PyTorch take back what record_stream has held
-            self._library.plait_pool_choose(self._team)
-            with torch.cuda.use_mem_pool(self._pool, self._device):
-                yield
-        finally:
-            del self._inside.heap
-            self._in_use.release()
+    def _touch(self) -> None:
+        self.allocator()((1,), (1,), torch.uint8)
 
-    def allocate(self, make: Callable[..., _Made], *arguments: object) -> _Made:
+    def _in_pool(self, make: Callable[..., _Made], *arguments: object) -> _Made:
+        """Calls a function that allocates, and again if that may find more memory."""
         try:
-            with self.pool():
+            with _InPool(self):
                 return make(*arguments)
         except torch.cuda.OutOfMemoryError:  # inside a pool, PyTorch gives up with its caches still full
             if torch.cuda.is_current_stream_capturing():
@@ -129,13 +140,19 @@ class GPUHeap(Heap):
                 raise
             self._do_without_pool(error)
         self.trim()
-        with self.pool():
+        with _InPool(self):
             return make(*arguments)
 
-    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        return torch.empty(size=shape, dtype=dtype, device=self._device)
+    def pool(self) -> contextlib.AbstractContextManager[None]:
+        return _InPool(self)
 
-    suitable = empty
+    allocator = Memory.allocator
+
+    def parts(self, forms: Sequence[Form | None]) -> list[Any]:
+        return self._in_pool(Memory.parts, self, forms)
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return self._in_pool(lambda: torch.empty(shape, dtype=dtype, device=self._device))
 
     def trim(self) -> None:
         # PyTorch frees no segment of a pool that is still wanted.
@@ -153,6 +170,42 @@ class GPUHeap(Heap):
         old, self._pool = self._pool, pool
         if old is not None:
             torch._C._cuda_releasePool(self._device.index, old.id)
+
+
+class _InPool:
+    """Does what torch.cuda.use_mem_pool does, in a fraction of its time, if the pool can be used."""
+
+    _inside = threading.local()
+    _pool: tuple[int, int] | None = None
+
+    def __init__(self, heap: GPUHeap) -> None:
+        self._heap = heap
+
+    def __enter__(self) -> None:
+        heap, inside = self._heap, vars(self._inside)
+        # A graph would keep using memory that the pool hands out again.
+        if heap._pool is None or inside or torch._C._cuda_isCurrentStreamCapturing():
+            return
+        heap._touch()  # only outside a pool does PyTorch take back what record_stream has held
+        if not heap._in_use.acquire(False):
+            return
+        try:
+            if pool := heap._pool:
+                heap._library.plait_pool_choose(heap._team)
+                torch._C._cuda_beginAllocateCurrentThreadToPool(heap._device.index, number := pool.id)
+                inside["pool"] = self._pool = number
+        finally:
+            if self._pool is None:
+                heap._in_use.release()
+
+    def __exit__(self, *_: object) -> None:
+        if self._pool is not None:
+            gpu = self._heap._device.index
+            torch._C._cuda_endAllocateToPool(gpu, self._pool)
+            torch._C._cuda_releasePool(gpu, self._pool)
+            self._pool = None
+            vars(self._inside).clear()
+            self._heap._in_use.release()
 
 
 def sweep() -> None:

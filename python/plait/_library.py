@@ -71,6 +71,8 @@ _FUNCTIONS = {
     "count": "pppp",
     "exchange_new": "ppp",
     "route_new": "ppbppp",
+    "route_send": "ppp",
+    "route_receive": "ppp",
     "route_release": "p",
     "dispatch": "ppppbp",
     "combine": "ppppbp",

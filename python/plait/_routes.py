@@ -2,31 +2,23 @@
 
 import ctypes
 import struct
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from plait._batch import UNSCALED, Cargo, Format, Received, round_up
 from plait._library import check, failure, integers
 from plait._member import Member, untraced
-from plait._tensors import ABSENT, BF16, FLOAT32, TYPES, deliver, describe, describe_rows, even_share
+from plait._tensors import BF16, BYTES, FLOAT32, INT32, TYPES, deliver, describe, even_share
 
 BY_RANK, BY_EXPERT, PADDED = range(3)
-UNSCALED, SCALE_PLAIN, SCALE_POW2, SCALE_UE8M0 = range(4)
-_BLOCK = 128  # channels to a scale
-
-_Count = TypeVar("_Count", int, Tensor)
 
 _pack_spec = struct.Struct("7qPii??6x").pack
-_pack_options = struct.Struct("i?3x").pack
+_pack_counts = struct.Struct("12q").pack
 
 _NOTHING_SENT = (0, None, None, ())
-
-_Rows = list[tuple[torch.dtype, tuple[int, ...]] | None]
-"""The dtype and shape of one row of each part of a batch, in the order of Received, or None for one that is not wanted."""
-
-_ORIGINS = (torch.int32, (2,))
 
 
 class Spec(NamedTuple):
@@ -70,6 +62,13 @@ class _Exchange:
             self.fixed_shape = (self.local_experts, spec.capacity) if spec.layout == PADDED else (spec.capacity,)
         self.room = 0  # the rows allocated for the last batch, unless that is fixed
         self.Answer = ctypes.c_int64 * (2 + member.size + self.local_experts)  # a route's handle, and its counts
+        self.formats: dict[tuple[Any, ...], Format] = {}  # by the fields of a Cargo
+        self._spec = spec
+
+    def add_format(self, cargo: Cargo) -> Format:
+        top_k = self._spec.top_k
+        made = self.formats[cargo] = Format(cargo, top_k, (top_k,) if self._spec.layout == BY_RANK else (), self.fixed_shape, self.groups_shape)
+        return made
 
 
 def _exchange(member: Member, spec: Spec) -> _Exchange:
@@ -78,17 +77,6 @@ def _exchange(member: Member, spec: Spec) -> _Exchange:
     if exchange is None:
         exchange = member.exchanges[spec] = _Exchange(member, spec)
     return exchange
-
-
-class Received(NamedTuple):
-    """A batch. Its tensors' first dimensions are Route.shape. Only a fixed one has groups: counts, and by expert starts."""
-
-    rows: Tensor
-    scales: Tensor | None
-    experts: Tensor | None
-    weights: Tensor | None
-    origins: Tensor | None
-    groups: Tensor | None
 
 
 class Route:
@@ -130,12 +118,14 @@ class Route:
             self._member.library.plait_route_release(self._handle)
 
     def _find(self, stream: int) -> None:
-        answer, spec = self._answer, self.spec
-        choices, address = describe(self.choices, self.tokens, spec.top_k), ctypes.addressof(answer)
-        if status := self._member.library.plait_route_new(self._exchange.handle, choices, self.lasting, stream, address, address + 8):
+        choices, address = describe(self.choices, self.tokens, self.spec.top_k), ctypes.addressof(self._answer)
+        self._found(self._member.library.plait_route_new(self._exchange.handle, choices, self.lasting, stream, address, address + 8))
+
+    def _found(self, status: int) -> None:
+        if status:
             raise failure(status)
-        self._handle, self.rows = answer[0], answer[1]
-        if not spec.max_tokens:
+        self._handle, self.rows = self._answer[:2]
+        if not self.spec.max_tokens:
             self.choices = None
 
     def _keep_for_stream(self, *tensors: Tensor | None) -> None:
@@ -198,86 +188,67 @@ class Route:
         sms: int | None = None,
     ) -> Received:
         """Sends tokens. experts and origins ask for those parts. zeroed leaves no row or weight undefined."""
-        member, spec, tokens = self._member, self.spec, self.tokens
-        hidden, top_k, stream = x.shape[1], spec.top_k, member.stream()
-        exchange, route = self._serving(hidden, sms)
+        member, hidden = self._member, x.shape[1]
+        (exchange, route), stream = self._serving(hidden, sms), member.stream()
         if stream != self._stream:
             self._keep_for_stream(self.choices)
-        dtype, scale_dtype, scale_cols = arriving(x, scales, quantize)
-        columns, labels = (top_k, (top_k,)) if spec.layout == BY_RANK else (1, ())
-        transposes = column_scales and spec.max_tokens > 0
-        rows_of: _Rows = [
-            (dtype, (hidden,)),
-            None if scale_dtype is None or transposes else (scale_dtype, (scale_cols,)),
-            (self._index_dtype, labels) if experts else None,
-            None if weights is None else (torch.float32, labels),
-            _ORIGINS if origins else None,
-        ]
-        added = load if load is None else load.contiguous()
-        sent = b"".join(
-            (
-                describe_rows(x, tokens, hidden),
-                describe(scales, tokens, scale_cols),
-                describe(weights, tokens, top_k),
-                describe(added, 1, exchange.local_experts),
-                _pack_options(quantize, transposes),
-            )
+        cargo = (
+            x.dtype,
+            hidden,
+            None if scales is None else (scales.dtype, scales.shape[1]),
+            weights is not None,
+            None if load is None else load.dtype,
+            self._index_dtype if experts else None,
+            origins,
+            quantize,
+            column_scales,
         )
+        form = exchange.formats.get(cargo) or exchange.add_format(Cargo(*cargo))
+        added = load if load is None else load.contiguous()
 
-        if shape := exchange.fixed_shape:
-            parts, groups = _allocate(member.plain.empty, shape, rows_of), member.plain.empty(exchange.groups_shape, torch.int32)
+        if exchange.fixed_shape:
+            parts, rows = member.plain.parts(form.forms()), None
             if zeroed:
                 _zero(parts[0], parts[3])
             if not route._handle:
                 route._find(stream)
         else:
-            parts, groups = route._allocate_ahead(rows_of, stream), None
-        count = route.rows
-        if transposes and scale_dtype:
-            parts[1] = got_scales = _column_major(shape, scale_cols, scale_dtype, member.device)
-            scales_part = describe(got_scales, count // shape[-1] * scale_cols, got_scales.stride(-1))
-        else:
-            scales_part = describe(parts[1], count, scale_cols)
-        batch = (
-            describe_rows(parts[0], count, hidden),
-            scales_part,
-            describe(parts[2], count, columns),
-            describe(parts[3], count, columns),
-            describe(parts[4], count, 2),
-            ABSENT if groups is None else describe(groups, *exchange.groups_shape),
-            ABSENT,
-        )
-        if status := member.library.plait_dispatch(exchange.handle, route._handle, sent, b"".join(batch), split, stream):
+            parts, rows = route._allocate(form, stream), route.rows
+        sent, batch = form.describe_tokens(self.tokens, x, scales, weights, added), form.describe_batch(parts, rows)
+        if status := member.library.plait_dispatch(exchange.handle, route._handle, sent, batch, split, stream):
             raise failure(status)
 
-        if not shape:
-            _trim(parts, count)
-            if column_scales and scale_dtype:
-                parts[1] = _column_major((count,), scale_cols, scale_dtype, member.device).copy_(parts[1])
         if split:
-            self._sent = (stream, load, added, (*parts, groups))
+            self._sent = (stream, load, added, tuple(parts))
         elif added is not load:
             deliver(load, added)
-        return Received(parts[0], parts[1], parts[2], parts[3], parts[4], groups)
+        return form.received(parts, rows)
 
-    def _allocate_ahead(self, rows_of: _Rows, stream: int) -> list[Any]:
+    def _allocate(self, form: Format, stream: int) -> list[Any]:
         """Returns parts in the heap with room for the route's rows.
 
-        A GPU is idle from when the counts arrive until the dispatch is launched. So the parts are allocated
-        before, with as much room as the last route had, and again only if that is too little or too much.
+        A GPU is idle from when the counts arrive until the dispatch is launched. So the parts are allocated while the
+        counts travel, with as much room as the last route had, and again only if that is too little or too much.
         """
-        exchange, heap = self._exchange, self._member.heap
+        exchange, heap, library = self._exchange, self._member.heap, self._member.library
         parts = None
         if not self._handle:
-            if room := exchange.room:
-                parts = heap.allocate(_allocate, heap.suitable, (room,), rows_of)
-            self._find(stream)
+            if status := library.plait_route_send(exchange.handle, describe(self.choices, self.tokens, self.spec.top_k), stream):
+                raise failure(status)
+            try:
+                if room := exchange.room:
+                    parts = heap.parts(form.forms(room))
+            except torch.cuda.OutOfMemoryError:
+                pass  # this route may need less
+            finally:
+                address = ctypes.addressof(self._answer)
+                self._found(library.plait_route_receive(exchange.handle, address, address + 8))
             if parts and self.rows <= room <= self.rows + self.rows // 4:
                 return parts
         del parts
         # PyTorch keeps each segment of a pool. With eight sizes to a doubling, batches of any rows make few.
         exchange.room = round_up(self.rows, 1 << max(0, self.rows.bit_length() - 4))
-        return heap.allocate(_allocate, heap.suitable, (exchange.room,), rows_of)
+        return heap.parts(form.forms(exchange.room))
 
     def combine(
         self,
@@ -299,9 +270,9 @@ class Route:
             route._find(stream)
         written = out
         if written is None or not written.is_contiguous():
-            written = (member.plain.empty if member.on_gpu else member.heap.suitable)((tokens, hidden), dtype)
+            written = (member.plain if member.on_gpu else member.heap).allocator()((tokens, hidden), (hidden, 1), dtype)
         out = written if out is None else out
-        home = None if gradients is None else member.plain.empty((tokens, top_k), torch.float32)
+        home = None if gradients is None else member.plain.allocator()((tokens, top_k), (top_k, 1), torch.float32)
         given = (
             describe(results, self.rows, hidden),
             describe(gradients, self.rows, top_k if self.spec.layout == BY_RANK else 1),
@@ -338,49 +309,18 @@ class Route:
         return self._member.heap.view(address.value, (*self.shape, self.spec.hidden), dtype)
 
 
-def arriving(x: Tensor, scales: Tensor | None, quantize: int) -> tuple[torch.dtype, torch.dtype | None, int]:
-    """Returns the dtype of a batch's rows, and the dtype and columns of its scales."""
-    if not quantize:
-        return (x.dtype, None, 0) if scales is None else (x.dtype, scales.dtype, scales.shape[1])
-    blocks = (x.shape[1] + _BLOCK - 1) // _BLOCK
-    return (torch.float8_e4m3fn, torch.int32, (blocks + 3) // 4) if quantize == SCALE_UE8M0 else (torch.float8_e4m3fn, torch.float32, blocks)
-
-
 def count(member: Member, choices: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
     """Returns this rank's tokens for each rank, its choices of each expert, and whether each token goes to each rank."""
-    (tokens, top_k), ranks, empty = choices.shape, member.size, member.plain.empty
-    per_rank, per_expert, in_rank = empty((ranks,), torch.int32), empty((experts,), torch.int32), empty((tokens, ranks), torch.bool)
-    counts = describe(per_rank, 1, ranks) + describe(per_expert, 1, experts) + describe(in_rank, tokens, ranks)
+    (tokens, top_k), ranks, empty = choices.shape, member.size, member.plain.allocator()
+    per_rank, per_expert = empty((ranks,), (1,), torch.int32), empty((experts,), (1,), torch.int32)
+    in_rank = empty((tokens, ranks), (ranks, 1), torch.bool)
+    counts = _pack_counts(per_rank.data_ptr(), 1, ranks, INT32, per_expert.data_ptr(), 1, experts, INT32, in_rank.data_ptr(), tokens, ranks, BYTES)
     if status := member.library.plait_count(member.handle, describe(choices, tokens, top_k), counts, member.stream()):
         raise failure(status)
     return per_rank, per_expert, in_rank
-
-
-def _allocate(empty: Callable[[tuple[int, ...], torch.dtype], Tensor], shape: tuple[int, ...], rows_of: _Rows) -> list[Any]:
-    return [part and empty(shape + part[1], part[0]) for part in rows_of]
-
-
-def _trim(parts: list[Tensor | None], rows: int) -> None:
-    """Works in place, since autograd lets nothing write to a view that a function returns."""
-    for part in parts:
-        if part is not None:
-            if (shape := part.shape)[0] == rows:
-                return
-            part.resize_(rows, *shape[1:])
 
 
 def _zero(*parts: Tensor | None) -> None:
     for part in parts:
         if part is not None:
             part.view(torch.uint8).zero_()
-
-
-def _column_major(shape: tuple[int, ...], cols: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Returns scales as grouped GEMMs take them: each group's columns are dense, and start at multiples of 16 bytes."""
-    pitch = round_up(shape[-1], max(1, 16 // dtype.itemsize))
-    memory = torch.empty((*shape[:-1], cols, pitch), dtype=dtype, device=device)
-    return memory.as_strided_((*shape, cols), (cols * pitch, 1, pitch)[2 - len(shape) :])
-
-
-def round_up(count: _Count, unit: int) -> _Count:
-    return (count + (unit - 1)) // unit * unit

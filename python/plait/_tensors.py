@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 # plait_type. Any other dtype travels as bytes.
-BF16, FLOAT32, FP8, BYTES = 1, 3, 4, 7
+BF16, FLOAT32, FP8, INT32, BYTES = 1, 3, 4, 5, 7
 TYPES = {
     torch.bfloat16: BF16,
     torch.float16: 2,
     torch.float32: FLOAT32,
     torch.float8_e4m3fn: FP8,
-    torch.int32: 5,
+    torch.int32: INT32,
     torch.int64: 6,
     torch.uint8: BYTES,
     torch.float64: 8,
@@ -27,10 +27,10 @@ CARRIED += tuple(getattr(torch, name) for name in ("float8_e8m0fnu", "float4_e2m
 INDICES = (torch.int64, torch.int32)
 WEIGHTS = (torch.float32,)
 
-pack = struct.Struct("Pqqq").pack
+_pack = struct.Struct("Pqqq").pack
 """Packs a plait_tensor, given its address, rows, columns and type."""
 
-ABSENT = pack(0, 0, 0, 0)
+_ABSENT = _pack(0, 0, 0, 0)
 
 Shape = tuple[int | None, ...]
 """None stands for any length."""
@@ -63,22 +63,18 @@ def dense(name: str, tensor: object, device: torch.device, dtypes: Collection[to
 
 def describe(tensor: Tensor | None, rows: int, cols: int) -> bytes:
     """Packs a contiguous tensor as a matrix. The caller keeps it alive."""
-    if tensor is None:
-        return ABSENT
-    if kind := TYPES.get(tensor.dtype):
-        return pack(tensor.data_ptr(), rows, cols, kind)
-    return pack(tensor.data_ptr(), rows, cols * tensor.itemsize, BYTES)
+    return _ABSENT if tensor is None else _pack(tensor.data_ptr(), rows, *columns(tensor.dtype, cols))
+
+
+def columns(dtype: torch.dtype, cols: int) -> tuple[int, int]:
+    """Returns the columns and the type of a matrix for the library."""
+    return (cols, kind) if (kind := TYPES.get(dtype)) else (cols * dtype.itemsize, BYTES)
 
 
 def deliver(out: Tensor | None, written: Tensor | None) -> None:
     """Fills an output for which the library wrote a contiguous stand-in."""
     if out is not None and written is not None:
         out.detach().copy_(written)
-
-
-def describe_rows(tensor: Tensor, rows: int, cols: int) -> bytes:
-    """Is describe for a dispatch's rows, which take integers only as bytes."""
-    return pack(tensor.data_ptr(), rows, cols * 4, BYTES) if tensor.dtype == torch.int32 else describe(tensor, rows, cols)
 
 
 def version(tensor: Tensor) -> int:

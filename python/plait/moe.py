@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from plait import _routes
+from plait._batch import SCALE_PLAIN, SCALE_POW2, SCALE_UE8M0, UNSCALED, arriving
 from plait._member import Member, members, refusable
 from plait._routes import BY_EXPERT, BY_RANK, PADDED, Route, Spec
 from plait._tensors import BF16, CARRIED, FLOAT32, INDICES, SUMMABLE, WEIGHTS, check, dense, even_share
@@ -14,7 +14,7 @@ from plait.team import Team
 
 _CPU = torch.device("cpu")
 _LAYOUTS = {"rank": BY_RANK, "expert": BY_EXPERT, "padded": PADDED}
-_SCALINGS = {None: _routes.UNSCALED, "plain": _routes.SCALE_PLAIN, "pow2": _routes.SCALE_POW2, "ue8m0": _routes.SCALE_UE8M0}
+_SCALINGS = {None: UNSCALED, "plain": SCALE_PLAIN, "pow2": SCALE_POW2, "ue8m0": SCALE_UE8M0}
 
 
 class Batch(NamedTuple):
@@ -226,11 +226,11 @@ def _(
     if not spec.max_tokens:
         shape = (torch.library.get_ctx().new_dynamic_size(),)
     labels = (*shape, spec.top_k) if spec.layout == BY_RANK else shape
-    dtype, scale_dtype, scale_cols = _routes.arriving(x, scales, _SCALINGS[quantize])
+    dtype, scaled = arriving(x.dtype, x.shape[1], None if scales is None else (scales.dtype, scales.shape[1]), _SCALINGS[quantize])
     return (
         x.new_empty((*shape, spec.hidden), dtype=dtype),
         _or_empty(None if weights is None else weights.new_empty(labels), x),
-        _or_empty(None if scale_dtype is None else x.new_empty((*shape, scale_cols), dtype=scale_dtype), x),
+        _or_empty(None if scaled is None else x.new_empty((*shape, scaled[1]), dtype=scaled[0]), x),
         _or_empty(None if spec.layout == PADDED else choices.new_empty(labels), x),
         x.new_empty(local, dtype=torch.int32, device=x.device if spec.max_tokens else _CPU),
         x.new_empty(choices.shape, dtype=torch.uint8, device=_CPU),

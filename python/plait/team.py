@@ -107,8 +107,7 @@ class Team:
     def empty(self, *shape: int | Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
         """Returns a tensor in this rank's heap, which collectives and combine use in place. It needs no peer."""
         lengths = torch.empty(*shape, device="meta").shape  # type: ignore[arg-type]
-        heap = self._member.heap
-        return heap.allocate(heap.empty, lengths, dtype or torch.get_default_dtype())
+        return self._member.heap.empty(lengths, dtype or torch.get_default_dtype())
 
     def pool(self) -> contextlib.AbstractContextManager[None]:
         """Returns a context in which this thread's new GPU tensors are in the heap.

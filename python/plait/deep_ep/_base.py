@@ -9,7 +9,8 @@ from torch import Tensor
 from typing_extensions import Self
 
 from plait import _member
-from plait._routes import Received, Route, Spec
+from plait._batch import Received
+from plait._routes import Route, Spec
 from plait._tensors import CARRIED, INDICES, check, dense
 from plait.deep_ep.utils import EventHandle, EventOverlap
 from plait.team import Team
@@ -94,6 +95,8 @@ class BufferBase:
         """Orders a call after the events, or for want of the first after the current stream."""
         if not self._member.on_gpu:
             return _ON_HOST if asynchronous else _IN_LINE
+        if not asynchronous and previous is None and also is None:
+            return _IN_LINE
         events = [_handle(previous), _handle(also)]
         turn = _SideTurn(self._stream, events[0] is None) if asynchronous else _IN_LINE
         if any(events):

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from plait import _routes
+from plait._batch import round_up
 from plait._member import collective, untraced
-from plait._routes import BY_RANK, Route, Spec, round_up
+from plait._routes import BY_RANK, Route, Spec
 from plait._tensors import BF16, INDICES, SUMMABLE, WEIGHTS, check, dense, version
 from plait.deep_ep._base import Bias, Event, Tokens, absent, arrived, positive
 from plait.deep_ep.config import Config
@@ -126,7 +127,7 @@ class Buffer(LowLatencyCalls):
                 return arrived(x, got), None, None, None, None, turn.end((x,), got)
 
             alignment = positive("expert_alignment", expert_alignment)
-            experts = len(per_expert := check("num_tokens_per_expert", num_tokens_per_expert, self.device, INDICES, (None,)))
+            experts = (per_expert := check("num_tokens_per_expert", num_tokens_per_expert, self.device, INDICES, (None,))).shape[0]
             if num_tokens_per_rank is not None:
                 check("num_tokens_per_rank", num_tokens_per_rank, self.device, INDICES, (self.group_size,))
             if topk_idx is None:

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from typing_extensions import Self
 
-from plait._routes import BY_EXPERT, Received, Route, round_up
+from plait._batch import Received, round_up
+from plait._routes import BY_EXPERT, Route
 from plait._tensors import version
 from plait.deep_ep.utils import EventHandle
 

@@ -5,8 +5,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from plait._batch import SCALE_PLAIN, SCALE_POW2, SCALE_UE8M0, UNSCALED
 from plait._member import collective, untraced
-from plait._routes import PADDED, SCALE_PLAIN, SCALE_POW2, SCALE_UE8M0, UNSCALED, Route, Spec
+from plait._routes import PADDED, Route, Spec
 from plait._tensors import BF16, FLOAT32, INDICES, SUMMABLE, WEIGHTS, check, dense, version
 from plait.deep_ep._base import BufferBase, Tokens, arrived, positive
 from plait.deep_ep.config import fixed_bytes

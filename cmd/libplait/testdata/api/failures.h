@@ -121,8 +121,16 @@ static void one_aborts(void) {
   EXPECT(CLOSED, "the team", plait_sync(part));
 }
 
-static void *wait_in_barrier(void *team) {
-  MUST(barrier(*(plait_team *)team));
+typedef struct {
+  plait_team team;
+  plait_stream stream;
+} waiting;
+
+// It needs its rank's stream: on the default one, which threads share, it would wait behind its peer.
+static void *wait_in_barrier(void *argument) {
+  const waiting *in = argument;
+  streams[0] = in->stream;
+  MUST(barrier(in->team));
   return NULL;
 }
 
@@ -131,7 +139,7 @@ static void one_reports(void) {
   char text[8192], cut[8] = "########";
   size_t length;
   if (rank == 1) meet();
-  pthread_t waiter = start(wait_in_barrier, &(plait_team){world.id});
+  pthread_t waiter = start(wait_in_barrier, &(waiting){world, streams[0]});
   if (rank == 0) {
     do MUST(plait_report(world, false, text, sizeof text, &length));
     while (!strstr(text, ": running") && !usleep(1000));

@@ -89,6 +89,13 @@ static void routes(void) {
   layer a = new_layer(exchange, 1, false), b = new_layer(exchange, 2, false);  // of which b's rows are in the heap
   MUST(plait_alloc_local(world, bytes(b.batch.rows), &b.batch.rows.data));
 
+  MUST(plait_route_release(b.route));
+  memset(b.counts, 0, sizeof b.counts);
+  MUST(plait_route_send(exchange, &b.choices, next_stream()));
+  EXPECT(INVALID, "route is NULL", plait_route_receive(exchange, NULL, b.counts));
+  MUST(plait_route_receive(exchange, &b.route, b.counts));
+  EXPECT(INVALID, "sent no route", plait_route_receive(exchange, &(plait_route){0}, NULL));
+
   layer bad = a;
   bad.batch.rows.cols++;
   EXPECT(INVALID, "Into.Rows", dispatch(&bad, false, next_stream()));

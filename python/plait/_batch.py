@@ -1,0 +1,151 @@
+"""The tensors of a dispatch: which a batch has, and how the library is told of them."""
+
+import struct
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from plait._heap import Form, dense_form, restride
+from plait._tensors import BYTES, columns
+
+UNSCALED, SCALE_PLAIN, SCALE_POW2, SCALE_UE8M0 = range(4)
+_BLOCK = 128  # channels to a scale
+
+_Count = TypeVar("_Count", int, Tensor)
+
+# plait_tokens and plait_batch. Each tensor is four words: its address, rows, columns and type.
+_pack_tokens = struct.Struct("16qi?3x").pack
+_pack_batch = struct.Struct("24q32x").pack
+
+_Row = tuple[torch.dtype, tuple[int, ...]] | None
+"""The dtype and shape of one row of a tensor, or None if that is absent."""
+
+
+class Received(NamedTuple):
+    """A batch. Its tensors' first dimensions are Route.shape. Only a fixed one has groups: counts, and by expert starts."""
+
+    rows: Tensor
+    scales: Tensor | None
+    experts: Tensor | None
+    weights: Tensor | None
+    origins: Tensor | None
+    groups: Tensor | None
+
+
+class Cargo(NamedTuple):
+    """All that tells one dispatch of an exchange from another, but for its rows and addresses."""
+
+    dtype: torch.dtype
+    hidden: int
+    scales: tuple[torch.dtype, int] | None
+    weights: bool
+    load: torch.dtype | None
+    experts: torch.dtype | None
+    origins: bool
+    quantize: int
+    column_scales: bool
+
+
+class Format:
+    """What follows from a cargo. It is kept, since working it out takes longer than a small dispatch.
+
+    labels is the shape of a row's experts and weights. A fixed batch has a shape, and its groups another.
+    """
+
+    def __init__(self, cargo: Cargo, top_k: int, labels: tuple[int, ...], fixed_shape: tuple[int, ...], groups_shape: tuple[int, int]) -> None:
+        dtype, scales = arriving(cargo.dtype, cargo.hidden, cargo.scales, cargo.quantize)
+        self._rows: list[_Row] = [
+            (dtype, (cargo.hidden,)),
+            scales and (scales[0], scales[1:]),
+            (cargo.experts, labels) if cargo.experts else None,
+            (torch.float32, labels) if cargo.weights else None,
+            (torch.int32, (2,)) if cargo.origins else None,
+            None,
+        ]
+        self._transposed = scales if cargo.column_scales else None
+        self._room, self._forms = 0, self._forms_of(fixed_shape or (0,))
+        self._options = cargo.quantize, cargo.column_scales and bool(fixed_shape)
+        self._tokens = [
+            *_row_words(cargo.dtype, cargo.hidden),
+            *_words(cargo.scales and (cargo.scales[0], cargo.scales[1:])),
+            *_words((torch.float32, (top_k,)) if cargo.weights else None),
+            *_words((cargo.load, groups_shape[1:]) if cargo.load else None, 1),
+        ]
+        self._batch = [*_row_words(dtype, cargo.hidden), *(word for row in self._rows[1:] for word in _words(row))]
+        self._scales_view: Form | None = None
+        if fixed_shape:
+            self._fix(fixed_shape, groups_shape)
+
+    def _fix(self, shape: tuple[int, ...], groups_shape: tuple[int, int]) -> None:
+        rows = torch.Size(shape).numel()
+        self._batch[1::4] = [rows] * len(self._rows)
+        self._forms[5], self._batch[20:] = dense_form(groups_shape, torch.int32), _words((torch.int32, groups_shape[1:]), groups_shape[0])
+        if self._transposed:
+            dtype, cols = self._transposed
+            self._forms[1], self._scales_view = memory, _ = _column_major(shape, cols, dtype)
+            self._batch[4:8] = _words((dtype, memory[0][-1:]), rows // shape[-1] * cols)
+
+    def _forms_of(self, shape: tuple[int, ...]) -> list[Form | None]:
+        return [row and dense_form(shape + row[1], row[0]) for row in self._rows]
+
+    def forms(self, room: int = 0) -> list[Form | None]:
+        """Returns what to allocate for each part: with room for some rows, unless the batch is fixed."""
+        if room != self._room:
+            self._room, self._forms = room, self._forms_of((room,))
+        return self._forms
+
+    def describe_tokens(self, count: int, x: Tensor, scales: Tensor | None, weights: Tensor | None, load: Tensor | None) -> bytes:
+        words = self._tokens.copy()
+        words[::4] = [0 if part is None else part.data_ptr() for part in (x, scales, weights, load)]
+        words[1] = words[5] = words[9] = count
+        return _pack_tokens(*words, *self._options)
+
+    def describe_batch(self, parts: Sequence[Tensor | None], rows: int | None = None) -> bytes:
+        words = self._batch.copy()
+        words[::4] = [0 if part is None else part.data_ptr() for part in parts]
+        if rows is not None:
+            words[1::4] = (rows,) * len(parts)
+        return _pack_batch(*words)
+
+    def received(self, parts: list[Any], rows: int | None = None) -> Received:
+        """Returns a batch whose dispatch is queued, in the shapes that its caller sees."""
+        if self._scales_view:
+            parts[1] = restride(parts[1], *self._scales_view[:2])
+        elif rows is not None:
+            if rows != self._room:
+                parts = [form and restride(part, (rows, *form[0][1:]), form[1]) for part, form in zip(parts, self._forms)]
+            if self._transposed:
+                memory, view = _column_major((rows,), self._transposed[1], self._transposed[0])
+                parts[1] = restride(parts[1].new_empty(memory[0]), *view[:2]).copy_(parts[1])
+        return Received._make(parts)
+
+
+def arriving(
+    dtype: torch.dtype, hidden: int, scales: tuple[torch.dtype, int] | None, quantize: int
+) -> tuple[torch.dtype, tuple[torch.dtype, int] | None]:
+    """Returns the dtype of a batch's rows, and the dtype and columns of any scales, given those that are sent."""
+    if not quantize:
+        return dtype, scales
+    blocks = (hidden + _BLOCK - 1) // _BLOCK
+    return torch.float8_e4m3fn, (torch.int32, (blocks + 3) // 4) if quantize == SCALE_UE8M0 else (torch.float32, blocks)
+
+
+def _words(row: _Row, rows: int = 0) -> tuple[int, int, int, int]:
+    return (0, 0, 0, 0) if row is None else (0, rows, *columns(row[0], row[1][0] if row[1] else 1))
+
+
+def _row_words(dtype: torch.dtype, hidden: int) -> tuple[int, int, int, int]:
+    """The library takes rows of integers only as bytes."""
+    return (0, 0, hidden * 4, BYTES) if dtype == torch.int32 else _words((dtype, (hidden,)))
+
+
+def _column_major(shape: tuple[int, ...], cols: int, dtype: torch.dtype) -> tuple[Form, Form]:
+    """Returns the memory and the view of scales as grouped GEMMs take them: each group's columns are dense, and start at multiples of 16 bytes."""
+    pitch = round_up(shape[-1], max(1, 16 // dtype.itemsize))
+    return dense_form((*shape[:-1], cols, pitch), dtype), ((*shape, cols), (cols * pitch, 1, pitch)[2 - len(shape) :], dtype)
+
+
+def round_up(count: _Count, unit: int) -> _Count:
+    return (count + (unit - 1)) // unit * unit
