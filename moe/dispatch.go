@@ -123,6 +123,7 @@ func (e *Exchange) runDispatch(ctx context.Context, route *Route, tokens *Tokens
 	call.Weights = flag(tokens.Weights.Type != 0)
 
 	batch, err := e.newBatch(ctx, op, route, tokens, &k.Message.Offer)
+	offer := k.Message.Offer
 	switch {
 	case err != nil:
 		return Batch{}, e.team.Refuse(ctx, op, err)
@@ -132,6 +133,9 @@ func (e *Exchange) runDispatch(ctx context.Context, route *Route, tokens *Tokens
 		err = e.span.dispatch(ctx, route, k)
 	default:
 		err = e.team.Run(ctx, k, e.spec.SMs)
+	}
+	if err == nil && tokens.Into != nil {
+		err = e.copyOut(tokens.Into, &offer)
 	}
 	if err != nil {
 		e.team.Heap().Free(batch.block)

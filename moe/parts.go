@@ -14,8 +14,8 @@ import (
 // and shape. Rows, Scales and Origins start at multiples of 16 bytes. No part may overlap
 // another, or anything else that the dispatch reads or writes.
 //
-// In a fixed exchange, parts are any memory of the device. In any other, peers write
-// them, so they lie in this rank's heap, and Groups and Filled cannot be given.
+// Parts are any memory of the device. Unless the exchange is fixed, peers write them, so
+// one outside this rank's heap costs a copy, and Groups and Filled cannot be given.
 type Parts struct {
 	Rows, Scales, Experts, Weights, Origins plait.Tensor
 	// Groups and Filled get the counts instead of the route's, which are then undefined.
@@ -76,9 +76,6 @@ func (e *Exchange) checkParts(c *checker, route *Route, t *Tokens) {
 		if align := partRules[i].align; uintptr(part.Pointer())&(align-1) != 0 {
 			c.Refuse("%s is at %p, and must be at a multiple of %d", name, part.Pointer(), align)
 		}
-		if !e.spec.Fixed && !e.team.Heap().Backs(int(e.ownOffset(part)), check.Bytes(part)) {
-			c.Refuse("%s is outside this rank's heap, and peers must write it: take it from Team.AllocLocal, leave it out, or set Spec.Fixed", name)
-		}
 		c.Apart(name, part, "Tokens.Rows", &t.Rows)
 		c.Apart(name, part, "Tokens.Scales", &t.Scales)
 		c.Apart(name, part, "Tokens.Weights", &t.Weights)
@@ -99,7 +96,25 @@ func (e *Exchange) ownOffset(t *plait.Tensor) int64 {
 	return int64(offset)
 }
 
-// newBatch finds memory for the parts of a batch that are not given, and puts the offsets of all in the offer.
+// outOfReach reports whether a part is given, and peers would have to write it but cannot.
+func (e *Exchange) outOfReach(part *plait.Tensor) bool {
+	return !e.spec.Fixed && check.Bytes(part) > 0 && !e.team.Heap().Backs(int(e.ownOffset(part)), check.Bytes(part))
+}
+
+// copyOut fills the given parts that a dispatch has received elsewhere.
+func (e *Exchange) copyOut(into *Parts, offer *device.Offer) error {
+	given := into.list()
+	for i, offset := range [batchParts]int64{offer.Rows, offer.Scales, offer.Experts, offer.Weights, offer.Origins} {
+		if part := given[i]; check.Bytes(part) > 0 && offset != e.ownOffset(part) {
+			if err := e.team.Queue().Copy(part.Pointer(), e.team.Own(int(offset)), check.Bytes(part)); err != nil {
+				return e.team.Fail("dispatch", err)
+			}
+		}
+	}
+	return nil
+}
+
+// newBatch finds memory for the parts of a batch that are not given or out of reach, and puts the offsets of all in the offer.
 func (e *Exchange) newBatch(ctx context.Context, op string, route *Route, t *Tokens, offer *device.Offer) (b Batch, err error) {
 	var into Parts
 	if t.Into != nil {
@@ -109,7 +124,7 @@ func (e *Exchange) newBatch(ctx context.Context, op string, route *Route, t *Tok
 	parts, given := shapes.list(), into.list()
 	var bytes [batchParts]int
 	for i := range bytes {
-		if given[i].Type == 0 {
+		if given[i].Type == 0 || e.outOfReach(given[i]) {
 			bytes[i] = check.Bytes(parts[i])
 		}
 	}
@@ -143,7 +158,7 @@ func (e *Exchange) newBatch(ctx context.Context, op string, route *Route, t *Tok
 		part, offset := parts[i], block.Offset+plan.parts[i]
 		if offsets[i] = int64(offset); given[i].Type == 0 {
 			*part = e.view(offset, part.Type, part.Rows, part.Cols)
-		} else if *part = *given[i]; check.Bytes(part) > 0 {
+		} else if *part = *given[i]; check.Bytes(part) > 0 && bytes[i] == 0 {
 			offsets[i] = e.ownOffset(part)
 		}
 	}

@@ -38,7 +38,7 @@ func partsCases(d ranktest.Device) (refs []*moecheck.Reference) {
 		}
 		if cases = append(cases, c); layout != moe.Padded {
 			c = smallCase(uint64(i), layout, 5, 9, 3)
-			c.Quantize, c.InPlace = moe.ScalePlain, all(2)
+			c.Quantize, c.InPlace, c.Ordinary = moe.ScalePlain, all(2), []bool{layout == moe.ByRank, layout == moe.ByExpert}
 			cases = append(cases, c)
 		}
 	}
@@ -187,7 +187,6 @@ func TestBadParts(t *testing.T) {
 				refuse("Into.Groups overlaps the choices", func(_ *moe.Tokens, p *moe.Parts) { p.Groups.Memory = l.Choices.Memory })
 				ranktest.Want(t, errType, plait.ErrInvalid, "wider than the bf16 of Spec.Results")
 			} else {
-				refuse("Into.Rows is outside this rank's heap", func(_ *moe.Tokens, p *moe.Parts) { p.Rows.Memory = outside })
 				refuse("Into.Groups needs Spec.Fixed", func(_ *moe.Tokens, p *moe.Parts) { p.Groups = route.Groups })
 				ranktest.Want(t, errType, plait.ErrInvalid, "only a fixed exchange")
 			}

@@ -183,41 +183,10 @@ func plaitDispatch(handle C.plait_exchange, along C.plait_route, c *C.plait_toke
 		if e.fixed || bool(split) {
 			return e.dispatchInTurn(ctx, r, &tokens, bool(split))
 		}
-		return e.dispatchThroughHeap(ctx, r, &tokens)
+		batch, err := e.Dispatch(ctx, r.Route, tokens)
+		batch.Release()
+		return err
 	})
-}
-
-// dispatchThroughHeap receives the parts that are outside the heap inside it, and copies them out.
-func (e *exchange) dispatchThroughHeap(ctx context.Context, r *route, tokens *moe.Tokens) error {
-	var (
-		outside [5]plait.Memory
-		inside  [5]plait.Buffer
-	)
-	defer func() {
-		for i := range inside {
-			if inside[i].Len() > 0 {
-				_ = inside[i].Free(ctx) // later calls return any failure
-			}
-		}
-	}()
-	for i, part := range [...]*plait.Tensor{&e.into.Rows, &e.into.Scales, &e.into.Experts, &e.into.Weights, &e.into.Origins} {
-		if _, inHeap := e.team.core().Heap().Offset(part.Pointer(), part.Len()); inHeap || part.Len() == 0 {
-			continue
-		}
-		var err error
-		if inside[i], err = e.team.AllocLocal(ctx, part.Len(), 0); err != nil {
-			panic(fault.From("dispatch", err))
-		}
-		outside[i], part.Memory = part.Memory, inside[i].Memory
-	}
-	batch, err := e.Dispatch(ctx, r.Route, *tokens)
-	batch.Release()
-	for i := range outside {
-		if err == nil && outside[i].Len() > 0 {
-			err = e.team.Copy(ctx, outside[i], inside[i].Memory)
-		}
-	}
-	return err
 }
 
 //export plaitCombine

@@ -22,7 +22,7 @@ func (l *Layer) parts(ctx context.Context) (p *moe.Parts, err error) {
 	next := func(exists bool, f Format, rows, align int) (t plait.Tensor) {
 		if given&1 != 0 && exists && f.Type != 0 && err == nil {
 			blank := bytes.Repeat([]byte{guardValue}, f.RowBytes())
-			t, err = l.upload(ctx, f, rows, align, ref.Fixed() && holds(ref.Ordinary, rank), func(int, int) []byte { return blank })
+			t, err = l.upload(ctx, f, rows, align, holds(ref.Ordinary, rank), func(int, int) []byte { return blank })
 		}
 		given >>= 1
 		return t

@@ -172,6 +172,21 @@ def test_a_team_does_not_keep_its_group(ranks):
     ranks.run(forgetting, size=1)
 
 
+def over_nccl(group, device):
+    os.environ.update(NCCL_HOSTID=f"rank{group.rank()}", NCCL_SOCKET_IFNAME="lo")  # NCCL lets only ranks of different hosts share a GPU
+    nccl = dist.new_group(backend="nccl")
+    for where in device, torch.device("cpu"):
+        with plait.join(nccl, device=where) as team:
+            assert team.all_gather(torch.tensor([team.rank], device=where)).tolist() == list(range(group.size()))
+    dist.destroy_process_group(nccl)
+
+
+def test_joining_through_nccl(ranks):
+    if ranks.device_type != "cuda":
+        pytest.skip("NCCL needs a GPU")
+    ranks.run(over_nccl)
+
+
 def test_the_nccl_plugin_is_the_library():
     assert b"ncclNetPlugin_v12" in Path(plait.nccl_plugin_path()).read_bytes()
 
