@@ -140,6 +140,7 @@ def call_cases(device: torch.device) -> dict[str, Work]:
         "all_gather": lambda: team.all_gather(x),
         "get_dispatch_layout": lambda: buffer.get_dispatch_layout(idx, 8),
         "dispatch": lambda: buffer.dispatch(x, None, per_rank, None, in_rank, per_expert, idx, weights),
+        "dispatch, async": lambda: buffer.dispatch(x, None, per_rank, None, in_rank, per_expert, idx, weights, async_finish=True),
         "dispatch by handle": lambda: buffer.dispatch(x, handle),
         "combine": lambda: buffer.combine(rows, handle),
         "low_latency_dispatch": lambda: buffer.low_latency_dispatch(x, idx, 1, 8),

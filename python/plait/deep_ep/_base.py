@@ -45,7 +45,7 @@ class _SideTurn(Turn):
     """A call on the buffer's stream. It allocates there too, since that stream may not have waited for all of the caller's."""
 
     def __init__(self, stream: torch.cuda.Stream, follows_caller: bool) -> None:
-        self._stream, self._callers, self._device = stream, torch.cuda.current_stream(stream.device), torch.cuda.current_device()
+        self._stream, self._callers, self._device = stream, torch.cuda.current_stream(stream.device_index), torch.cuda.current_device()
         if follows_caller:
             stream.wait_stream(self._callers)
 
@@ -66,7 +66,7 @@ class _SideTurn(Turn):
         for tensor in outputs:
             if tensor is not None:
                 tensor.record_stream(self._callers)
-        return EventOverlap(EventHandle())
+        return EventOverlap(EventHandle(self._stream))
 
 
 _IN_LINE, _ON_HOST = Turn(), _HostTurn()

@@ -10,14 +10,14 @@ __all__ = ["EventHandle", "EventOverlap"]
 
 
 class EventHandle:
-    """The work so far on the current stream."""
+    """The work so far on the current stream. A caller that has that at hand saves time by giving it."""
 
-    def __init__(self) -> None:
+    def __init__(self, current: "torch.cuda.Stream | None" = None) -> None:
         self._event: torch.cuda.Event | None = None
         self._captured = False
         if torch.cuda.is_initialized():
             self._event, self._captured = torch.cuda.Event(), torch.cuda.is_current_stream_capturing()
-            self._event.record()
+            self._event.record(current)
 
     def current_stream_wait(self) -> None:
         if self._event is not None:
