@@ -74,7 +74,7 @@ type Batch struct {
 	block heap.Block
 }
 
-// Release frees the batch in stream order, but for the parts in Tokens.Into. It needs no peer, and
+// Release frees the memory that Dispatch took for the batch, in stream order. It needs no peer, and
 // releasing a batch again does nothing. Nor does releasing a fixed one, which goes with its route.
 func (b Batch) Release() {
 	if b.team != nil {

@@ -76,6 +76,9 @@ func (e *Exchange) checkParts(c *checker, route *Route, t *Tokens) {
 		if align := partRules[i].align; uintptr(part.Pointer())&(align-1) != 0 {
 			c.Refuse("%s is at %p, and must be at a multiple of %d", name, part.Pointer(), align)
 		}
+		if _, inHeap := e.team.Heap().Offset(part.Pointer(), check.Bytes(part)); inHeap && e.outOfReach(part) {
+			c.Refuse("%s is in a part of this rank's heap that has been freed", name)
+		}
 		c.Apart(name, part, "Tokens.Rows", &t.Rows)
 		c.Apart(name, part, "Tokens.Scales", &t.Scales)
 		c.Apart(name, part, "Tokens.Weights", &t.Weights)

@@ -154,7 +154,7 @@ func TestBadParts(t *testing.T) {
 	outside := plait.HostMemory(make([]uint64, 1<<16))
 	for _, c := range []*moecheck.Case{smallCase(1, moe.ByExpert, 9), fixedCase(1, moe.Padded, 9)} {
 		c.Into, c.Quantize = []int{moecheck.AllParts}, moe.ScalePlain
-		onHost().Run(t, 1, onLayer(c, func(ctx context.Context, _ *plait.Team, ex *moe.Exchange, l *moecheck.Layer) error {
+		onHost().Run(t, 1, onLayer(c, func(ctx context.Context, team *plait.Team, ex *moe.Exchange, l *moecheck.Layer) error {
 			route, err := ex.Route(ctx, l.Choices)
 			if err != nil {
 				return err
@@ -187,6 +187,9 @@ func TestBadParts(t *testing.T) {
 				refuse("Into.Groups overlaps the choices", func(_ *moe.Tokens, p *moe.Parts) { p.Groups.Memory = l.Choices.Memory })
 				ranktest.Want(t, errType, plait.ErrInvalid, "wider than the bf16 of Spec.Results")
 			} else {
+				freed, errFreed := team.AllocLocal(ctx, 1<<28, 0)
+				err = errors.Join(err, errFreed, freed.Free(ctx), team.Trim(ctx))
+				refuse("that has been freed", func(_ *moe.Tokens, p *moe.Parts) { p.Rows.Memory = freed.Slice(1<<27, 1<<28) })
 				refuse("Into.Groups needs Spec.Fixed", func(_ *moe.Tokens, p *moe.Parts) { p.Groups = route.Groups })
 				ranktest.Want(t, errType, plait.ErrInvalid, "only a fixed exchange")
 			}

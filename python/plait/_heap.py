@@ -7,8 +7,8 @@ import math
 import struct
 import threading
 import warnings
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,8 +26,6 @@ Form = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
 """A tensor's shape, strides and dtype."""
 
 Allocator = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]
-
-_Made = TypeVar("_Made")
 
 # What Inductor's code calls. It takes half the time of PyTorch's public functions, which stand in if it should go.
 _QUICK = torch._C._dynamo.guards
@@ -96,6 +94,10 @@ class Heap(Memory):
             return Memory.allocator(self)(shape, strides, dtype)
         return self.view(None, shape, dtype)
 
+    def parts_at_hand(self, forms: Sequence[Form | None]) -> list[Any]:
+        """Is parts, but waits for no queued work to find more memory."""
+        return self.parts(forms)
+
     def trim(self) -> None:
         """Gives the library back what is kept for later tensors."""
 
@@ -116,7 +118,7 @@ class GPUHeap(Heap):
         try:
             self._pool = _new_pool(device)
             with self.pool():
-                self._touch()
+                self._new((1,), torch.uint8)
         except RuntimeError as error:
             self._do_without_pool(error)
 
@@ -124,35 +126,41 @@ class GPUHeap(Heap):
         self.close()
         warnings.warn(f"plait: PyTorch cannot allocate in the heap, so dispatch and combine copy once more: {error}", stacklevel=2)
 
-    def _touch(self) -> None:
-        self.allocator()((1,), (1,), torch.uint8)
+    allocator = Memory.allocator  # which does not enter the pool
 
-    def _in_pool(self, make: Callable[..., _Made], *arguments: object) -> _Made:
-        """Calls a function that allocates, and again if that may find more memory."""
+    @contextlib.contextmanager
+    def pool(self) -> Iterator[None]:
+        self._new((1,), torch.uint8)  # only outside a pool does PyTorch take back what record_stream has held
+        with _InPool(self):
+            yield
+
+    def parts(self, forms: Sequence[Form | None]) -> list[Any]:
         try:
-            with _InPool(self):
-                return make(*arguments)
+            return self.parts_at_hand(forms)
         except torch.cuda.OutOfMemoryError:  # inside a pool, PyTorch gives up with its caches still full
             if torch.cuda.is_current_stream_capturing():
                 raise
+        self.trim()
+        return self.parts_at_hand(forms)
+
+    def parts_at_hand(self, forms: Sequence[Form | None]) -> list[Any]:
+        self.allocator()((1,), (1,), torch.uint8)  # as in pool
+        try:
+            with _InPool(self):
+                return [form and self._new(form[0], form[2]) for form in forms]
         except RuntimeError as error:
-            if "expandable_segments" not in str(error):  # which a program may turn on at any time
+            if "expandable_segments" not in str(error) or self._pool is None:  # which a program may turn on at any time
                 raise
             self._do_without_pool(error)
-        self.trim()
-        with _InPool(self):
-            return make(*arguments)
-
-    def pool(self) -> contextlib.AbstractContextManager[None]:
-        return _InPool(self)
-
-    allocator = Memory.allocator
-
-    def parts(self, forms: Sequence[Form | None]) -> list[Any]:
-        return self._in_pool(Memory.parts, self, forms)
+        return self.parts_at_hand(forms)
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        return self._in_pool(lambda: torch.empty(shape, dtype=dtype, device=self._device))
+        tensor: Tensor = self.parts([dense_form(tuple(shape), dtype)])[0]
+        return tensor
+
+    def _new(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """Releases the GIL, unlike an allocator, since a heap that grows waits for its peers."""
+        return torch.empty(size=shape, dtype=dtype, device=self._device)  # by keyword it is parsed sooner
 
     def trim(self) -> None:
         # PyTorch frees no segment of a pool that is still wanted.
@@ -184,10 +192,7 @@ class _InPool:
     def __enter__(self) -> None:
         heap, inside = self._heap, vars(self._inside)
         # A graph would keep using memory that the pool hands out again.
-        if heap._pool is None or inside or torch._C._cuda_isCurrentStreamCapturing():
-            return
-        heap._touch()  # only outside a pool does PyTorch take back what record_stream has held
-        if not heap._in_use.acquire(False):
+        if heap._pool is None or inside or torch._C._cuda_isCurrentStreamCapturing() or not heap._in_use.acquire(False):
             return
         try:
             if pool := heap._pool:

@@ -53,6 +53,7 @@ class Member:
         check(library.plait_islands(self.handle, islands))
         self.islands: list[int] = list(islands)
         self.exchanges: dict[Any, Any] = {}  # see _routes
+        self.unreceived: tuple[Any, torch.Tensor | None] | None = None  # a route's exchange and choices, between its halves
         members[self.handle] = self
 
     def describe(self) -> _library.Info:

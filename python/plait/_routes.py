@@ -79,6 +79,15 @@ def _exchange(member: Member, spec: Spec) -> _Exchange:
     return exchange
 
 
+def _drop_unreceived(member: Member) -> None:
+    """Ends a route whose dispatch raised between its halves, as at Ctrl-C. Until then the library would make no other."""
+    if member.unreceived:
+        exchange, _ = member.unreceived
+        answer = exchange.Answer()
+        if not member.library.plait_route_receive(exchange.handle, answer, None):
+            member.library.plait_route_release(answer[0])
+
+
 class Route:
     """Where every rank's tokens go. Its first dispatch or combine finds that out. Dropping it needs no peer.
 
@@ -230,25 +239,25 @@ class Route:
         A GPU is idle from when the counts arrive until the dispatch is launched. So the parts are allocated while the
         counts travel, with as much room as the last route had, and again only if that is too little or too much.
         """
-        exchange, heap, library = self._exchange, self._member.heap, self._member.library
-        parts = None
+        member, exchange, parts = self._member, self._exchange, None
         if not self._handle:
-            if status := library.plait_route_send(exchange.handle, describe(self.choices, self.tokens, self.spec.top_k), stream):
-                raise failure(status)
+            _drop_unreceived(member)
+            member.unreceived = exchange, self.choices
+            check(member.library.plait_route_send(exchange.handle, describe(self.choices, self.tokens, self.spec.top_k), stream))
             try:
                 if room := exchange.room:
-                    parts = heap.parts(form.forms(room))
+                    parts = member.heap.parts_at_hand(form.forms(room))
             except torch.cuda.OutOfMemoryError:
                 pass  # this route may need less
-            finally:
-                address = ctypes.addressof(self._answer)
-                self._found(library.plait_route_receive(exchange.handle, address, address + 8))
+            address = ctypes.addressof(self._answer)
+            self._found(member.library.plait_route_receive(exchange.handle, address, address + 8))
+            member.unreceived = None
             if parts and self.rows <= room <= self.rows + self.rows // 4:
                 return parts
         del parts
         # PyTorch keeps each segment of a pool. With eight sizes to a doubling, batches of any rows make few.
         exchange.room = round_up(self.rows, 1 << max(0, self.rows.bit_length() - 4))
-        return heap.parts(form.forms(exchange.room))
+        return member.heap.parts(form.forms(exchange.room))
 
     def combine(
         self,
@@ -270,7 +279,7 @@ class Route:
             route._find(stream)
         written = out
         if written is None or not written.is_contiguous():
-            written = (member.plain if member.on_gpu else member.heap).allocator()((tokens, hidden), (hidden, 1), dtype)
+            written = member.heap.allocator()((tokens, hidden), (hidden, 1), dtype)
         out = written if out is None else out
         home = None if gradients is None else member.plain.allocator()((tokens, top_k), (top_k, 1), torch.float32)
         given = (

@@ -8,6 +8,7 @@ import threading
 import time
 import weakref
 from pathlib import Path
+from unittest import mock
 
 import plait
 import pytest
@@ -170,6 +171,20 @@ def forgetting(_, device):
 def test_a_team_does_not_keep_its_group(ranks):
     """Gloo's threads can abort a process whose group lasts until it exits."""
     ranks.run(forgetting, size=1)
+
+
+def interrupted_between_halves(group, device):
+    with plait.join(group, device=device) as team:
+        exchange = plait.Exchange(team, 2, layout="rank")
+        x, choices = torch.ones(3, 8, device=device), torch.full((3, 1), team.rank, device=device)
+        exchange.dispatch(x, choices)
+        with mock.patch.object(team._member.heap, "parts_at_hand", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+            exchange.dispatch(x, choices)
+        assert exchange.dispatch(x[:2], choices[:2]).rows.tolist() == x[:2].tolist()
+
+
+def test_ctrl_c_while_counts_travel_leaves_the_team_usable(ranks):
+    ranks.run(interrupted_between_halves, size=2)
 
 
 def over_nccl(group, device):
