@@ -17,6 +17,7 @@ var (
 	ErrClosed      = fault.ErrClosed      // the world or object is closed
 	ErrNoMemory    = fault.ErrNoMemory    // the heap cannot grow
 	ErrOverflow    = fault.ErrOverflow    // more rows arrived than a batch of fixed shape holds
+	ErrPartial     = fault.ErrPartial     // the call was made, but without the ranks that are masked
 	ErrUnavailable = fault.ErrUnavailable // the machine lacks something
 	ErrSystem      = fault.ErrSystem      // the driver or the kernel refused a call
 )

@@ -48,6 +48,7 @@ func (t *Team) SetStream(stream uintptr) error {
 
 // Sync waits for this rank's queued work, and returns the failure of any. Work
 // that ended before the world failed is good, so Sync and Copy then still succeed.
+// If queued calls have gone without a masked rank, the next Sync or Copy to the host returns [ErrPartial].
 func (t *Team) Sync(ctx context.Context) error { return t.sync(ctx, "sync") }
 
 func (t *Team) sync(ctx context.Context, op string) error {
@@ -55,7 +56,10 @@ func (t *Team) sync(ctx context.Context, op string) error {
 		return err
 	}
 	defer t.core().Leave()
-	return t.core().Quiet(ctx, op)
+	if err := t.core().Quiet(ctx, op); err != nil {
+		return err
+	}
+	return t.core().Partial(op)
 }
 
 // Barrier waits until every rank has reached it and done all earlier work.
@@ -135,7 +139,10 @@ func (t *Team) Copy(ctx context.Context, dst, src Memory) error {
 		return err
 	}
 	if !dst.gpu || !src.gpu {
-		return c.CopyAndWait(ctx, op, dst.at, src.at, dst.size)
+		if err := c.CopyAndWait(ctx, op, dst.at, src.at, dst.size); err != nil || dst.gpu {
+			return err
+		}
+		return c.Partial(op)
 	}
 	if err := c.Queue().Copy(dst.at, src.at, dst.size); err != nil {
 		return fault.From(op, err)

@@ -99,7 +99,10 @@ func (e *Exchange) combineOnLane(ctx context.Context, l *lane, results *Results,
 		!l.results.holds(offer.Rows, size) && !l.batch.holds(offer.Rows, size) {
 		offer.Rows = device.Private
 	}
-	return e.start(ctx, l, k, &k.Lane)
+	if err := e.start(ctx, l, k, &k.Lane); err != nil {
+		return err
+	}
+	return e.outcome("combine", halves)
 }
 
 // combineInChunks completes and runs the exchange's own combine.

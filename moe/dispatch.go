@@ -141,7 +141,7 @@ func (e *Exchange) runDispatch(ctx context.Context, route *Route, tokens *Tokens
 		e.team.Heap().Free(batch.block)
 		return Batch{}, err
 	}
-	return batch, nil
+	return batch, e.outcome(op, halves)
 }
 
 // arriving returns the types and widths of a batch's rows and scales.

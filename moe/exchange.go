@@ -24,7 +24,8 @@ type Exchange struct {
 	id    int32
 	plan  exchangePlan
 	block heap.Block
-	span  *span // nil in one island
+	span  *span      // nil in one island, or with a mask
+	mask  *core.Mask // nil unless it is maskable
 
 	routing unique.Handle[string] // equal in exchanges that make the same routes
 
@@ -80,7 +81,11 @@ func New(ctx context.Context, team *plait.Team, spec Spec) (*Exchange, error) {
 	for index, offset := range e.plan.lanes {
 		e.lanes = append(e.lanes, &lane{index: int32(index), offset: e.block.Offset + offset})
 	}
-	if t.Span() != nil {
+	if spec.Maskable {
+		if err := e.maskLanes(ctx, op); err != nil {
+			return nil, err
+		}
+	} else if t.Span() != nil {
 		e.span = newSpan(e)
 	}
 	tables := e.place()
@@ -136,8 +141,13 @@ func (e *Exchange) Close(ctx context.Context) error {
 		return err
 	}
 	defer e.team.Leave()
-	err := e.team.FreeSymmetric(ctx, op, e.block)
+	free := e.team.FreeSymmetric
+	if e.mask != nil {
+		free = e.mask.Free
+	}
+	err := free(ctx, op, e.block)
 	if err == nil {
+		e.block = heap.Block{}
 		e.freeLanes()
 		e.dropSent()
 	}
@@ -145,11 +155,15 @@ func (e *Exchange) Close(ctx context.Context) error {
 }
 
 // enter begins a call on an exchange that is open, and can take it now.
-func (e *Exchange) enter(ctx context.Context, op string) error {
-	if err := e.team.Enter(ctx, op); err != nil {
+func (e *Exchange) enter(ctx context.Context, op string) (err error) {
+	if e.mask != nil {
+		err = e.mask.Enter(ctx, op)
+	} else {
+		err = e.team.Enter(ctx, op)
+	}
+	if err != nil {
 		return err
 	}
-	var err error
 	if !e.team.Heap().Live(e.block) {
 		err = fault.New(op, plait.ErrClosed, "the exchange is closed")
 	} else if !e.spec.Fixed {

@@ -9,6 +9,7 @@ import (
 	"github.com/plait-comm/plait"
 	"github.com/plait-comm/plait/internal/check"
 	"github.com/plait-comm/plait/internal/device"
+	"github.com/plait-comm/plait/internal/fault"
 	"github.com/plait-comm/plait/internal/heap"
 )
 
@@ -23,7 +24,8 @@ type lane struct {
 	sent              device.Kernel // whose second half is still to come
 	sentArgs          *device.Lane
 
-	mirrors        device.Mirrors // of a span
+	mirrors        device.Mirrors // of a span, or with a mask
+	mask           device.Mask
 	batch, results reserve
 	into           Parts // of the last dispatch, whose offsets alone would not keep Go's memory alive
 	dispatch       device.FixedDispatch
@@ -41,9 +43,15 @@ func (r *reserve) get(ctx context.Context, e *Exchange, op string, size int) (he
 	if last := len(*r) - 1; last >= 0 && (*r)[last].Size >= size {
 		return (*r)[last], nil
 	}
+	if err := e.team.World().Err(); err != nil && size > 0 && e.mask != nil {
+		return heap.Block{}, fault.New(op, plait.ErrNoMemory, "rank %d needs a new batch, and its world has failed: %w", e.team.Rank(), err).
+			Blame(e.team.Rank()).Advise("dispatch the widest format once before any rank is lost, or give every part in Tokens.Into")
+	}
 	block, err := e.team.Alloc(ctx, op, heap.Local, size, heap.Align)
 	if block.Size > 0 {
-		*r = append(*r, block)
+		if *r = append(*r, block); e.mask != nil {
+			err = e.growTogether(ctx, op, r, size)
+		}
 	}
 	return block, err
 }
@@ -119,9 +127,12 @@ func (e *Exchange) start(ctx context.Context, l *lane, k device.Kernel, args *de
 	if args.Halves == device.Send {
 		l.sent, l.sentArgs = k, args
 	}
-	if e.span != nil {
+	switch {
+	case e.mask != nil:
+		err = e.mask.Run(ctx, device.SpanLane{Kernel: k, Lane: args, Mirrors: &l.mirrors}, &l.mask, e.spec.SMs)
+	case e.span != nil:
 		err = e.span.runLane(ctx, l, k, args)
-	} else {
+	default:
 		err = e.team.Run(ctx, k, e.spec.SMs)
 	}
 	if args == &l.dispatch.Lane && args.Halves&device.Receive != 0 {
@@ -157,7 +168,10 @@ func (e *Exchange) Receive(ctx context.Context, route Route) error {
 	}
 	k := l.sent
 	l.sent, l.sentArgs.Halves = nil, device.Receive
-	return e.start(ctx, l, k, l.sentArgs)
+	if err := e.start(ctx, l, k, l.sentArgs); err != nil {
+		return err
+	}
+	return e.outcome(op, device.Receive)
 }
 
 // freeLanes comes after all ranks' work is done.

@@ -196,6 +196,9 @@ type lanePlan struct {
 	// Of a span. On the host its ranks post to each other's counters.
 	counters int
 	mirrors  device.Mirrors
+
+	// With a mask there is no ring, gradients is in a mirror, and counters are the posts. See device.Mask.
+	mailbox, depth int
 }
 
 func planLane(s *Spec, ranks, far, terms int) (p lanePlan) {
@@ -207,15 +210,24 @@ func planLane(s *Spec, ranks, far, terms int) (p lanePlan) {
 	p.stage = p.add(2 * p.stageCopy)
 	p.counts = p.add(roundUp(ranks, device.CountRanks) * 2 * device.CountPitch * 4)
 	p.groups, p.filled = p.add(2*local*4), p.add(4)
-	p.ringCopy = s.MaxTokens * terms * ringPitch(s.Hidden, s.Results)
-	p.ring, p.gradients = p.add(2*p.ringCopy), p.add(2*choices*s.columns()*4)
+	var mirror packer
+	marks, stage, pitch := int(device.LetterCounts)+4*(1+local), p.stageCopy, ringPitch(s.Hidden, s.Results)
+	if s.Maskable {
+		if far, p.depth = ranks, min(s.TopK, local); s.Layout == ByRank {
+			p.depth = 1
+		}
+		rows := s.MaxTokens * p.depth
+		p.mailbox, p.gradients, stage = mirror.add(marks+s.MaxTokens), mirror.add(rows*s.columns()*4), max(stage, rows*pitch)
+	} else {
+		p.ringCopy = s.MaxTokens * terms * pitch
+		p.ring, p.gradients = p.add(2*p.ringCopy), p.add(2*choices*s.columns()*4)
+	}
 	if far == 0 {
 		return p
 	}
-	var mirror packer
-	m, marks := &p.mirrors, int(device.LetterCounts)+4*(1+local)
+	m := &p.mirrors
 	m.Outgoing, m.Incoming = int64(mirror.add(marks+s.MaxTokens)), int64(mirror.add(marks+s.MaxTokens))
-	m.Marks, m.Stage = int64(marks), int64(mirror.add(p.stageCopy))
+	m.Marks, m.Stage = int64(marks), int64(mirror.add(stage))
 	m.Copy = int64(mirror.size)
 	p.counters, m.Offset = p.add(ranks*counterBytes), int64(p.add(far*2*mirror.size))
 	return p

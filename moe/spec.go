@@ -89,6 +89,11 @@ type Spec struct {
 	Capacity int
 	// Results is the widest type that a fixed exchange combines. The default is BF16.
 	Results plait.DType
+	// Maskable has a fixed exchange go on without ranks that die, leave, fail or stay silent past the timeout, even once
+	// the world has failed. Batches then lack their tokens, and sums the terms of their experts. Each call that receives
+	// without some rank returns [plait.ErrPartial] along with its result; for work that was queued or replayed on a
+	// GPU, [plait.Team.Sync] does. See [Exchange.Masked].
+	Maskable bool
 
 	// SMs is how many multiprocessors a call uses, or on the host how many
 	// goroutines. The default is 16 or 8, or this rank's share of a device if less.
@@ -139,6 +144,9 @@ func (s *Spec) checkFixed(op string, ranks int) error {
 	if !s.fixed() {
 		if s.Capacity != 0 || s.Results != 0 {
 			return invalid(op, "Spec.Capacity and Spec.Results are for a fixed exchange").Advise("set Spec.Fixed, or leave them out")
+		}
+		if s.Maskable {
+			return invalid(op, "Spec.Maskable is for a fixed exchange").Advise("set Spec.Fixed")
 		}
 		return nil
 	}

@@ -109,6 +109,15 @@ func (m *Mesh) Announce(err *fault.Error) {
 	m.await(context.Background(), announceGrace, m.flushed)
 }
 
+// Tell gives err to the Handler of each rank that this one is connected to, whatever was announced before.
+func (m *Mesh) Tell(err *fault.Error) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if !m.closed {
+		m.broadcast(m.peers, m.noticeOf(err))
+	}
+}
+
 // Failure returns the first error that any rank announced, or nil. The Handler may have yet to hear of it.
 func (m *Mesh) Failure() *fault.Error {
 	m.mu.Lock()

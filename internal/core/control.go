@@ -5,6 +5,7 @@ import (
 	"errors"
 
 	"github.com/plait-comm/plait/internal/fault"
+	"github.com/plait-comm/plait/internal/network"
 )
 
 // The first byte of a request to a peer. Other requests are a progress in JSON.
@@ -14,6 +15,7 @@ const (
 	askOffer // leaves a descriptor for a team
 	askNetwork
 	askState // has a rank say what it is doing
+	askLifeline
 )
 
 // untilStopped returns a context that also ends when the world does.
@@ -76,17 +78,21 @@ func (p *peers) Ask(ctx context.Context, op string, request []byte, fd int) erro
 }
 
 func (p *peers) Admit(offset int) error {
-	if n := p.world.network.Load(); n != nil {
-		return n.Admit(offset)
-	}
-	return nil
+	return p.onNetworks(func(n *network.Network) error { return n.Admit(offset) })
 }
 
 func (p *peers) Retire(ctx context.Context, offset int) error {
+	return p.onNetworks(func(n *network.Network) error { return n.Retire(ctx, offset) })
+}
+
+func (p *peers) onNetworks(do func(*network.Network) error) (err error) {
 	if n := p.world.network.Load(); n != nil {
-		return n.Retire(ctx, offset)
+		err = do(n)
 	}
-	return nil
+	if l := p.world.lifeline.Load(); l != nil {
+		err = errors.Join(err, do(l.net))
+	}
+	return err
 }
 
 // Same returns an error on all ranks unless they give equal values. mismatch describes

@@ -23,7 +23,12 @@ import (
 // for the times when no kernel waits.
 type gate struct {
 	*proxy.Proxy
+	first    *device.Gate // what start copies to the device
 	onDevice *device.Gate
+
+	net   *network.Network
+	wired context.Context // ends the waits of both
+	cut   context.CancelFunc
 
 	queue    device.Queue // the server's
 	unserved chan struct{}
@@ -32,41 +37,53 @@ type gate struct {
 
 // openGate is the end of openNetwork for a GPU. The world closes whatever it has made.
 func (w *World) openGate(ctx context.Context, c network.Config) error {
-	const op = "join"
-	t, g := &w.team, &gate{unserved: make(chan struct{}, 1)}
-	gpu := w.device.(device.Spanner)
-	if err := gpu.LoadSpanKernels(); err != nil {
+	if err := w.device.(device.Spanner).LoadSpanKernels(); err != nil {
 		return err
 	}
-	pinned, err := gpu.Pin(proxy.PinnedBytes(w.ranks))
+	reaches := w.findReaches(&c)
+	g, err := w.newGate(ctx, w.wired, w.cut, c, proxy.Config{Reaches: reaches, Idle: w.answerWhy})
 	if err != nil {
 		return err
 	}
-	// A rank that waits for its GPU spins too, and the goroutines of the wires and the server need a processor.
-	var first *device.Gate
-	g.Proxy, first = proxy.New(proxy.Config{
-		Rank: w.rank, Reaches: w.findReaches(&c), Heap: c.Heap, Pinned: pinned, Yields: w.tight,
-		Crowded:  w.yields || 2*w.inProcess >= runtime.GOMAXPROCS(0),
-		Unserved: g.askToServe, Idle: w.answerWhy, Fail: func(err error) { _ = w.fail(fault.From("use the network", err)) },
-	})
-	c.Pinned, c.Wire.Update = g.Memory(), g.Update
-	w.network.Store(network.New(ctx, w.wired, c))
+	w.network.Store(g.net)
 	w.gate.Store(g)
-	if g.queue, err = w.device.NewQueue(); err != nil {
+	err = g.start(ctx, "join", &w.team)
+	if w.team.status.Gate = g.onDevice; w.Device().Concurrency == 1 {
+		w.relief = g.onDevice
+	}
+	return err
+}
+
+// newGate completes the configurations of a network and its proxy, and returns a gate that has not started.
+func (w *World) newGate(ctx, wired context.Context, cut context.CancelFunc, c network.Config, p proxy.Config) (g *gate, err error) {
+	if p.Pinned, err = w.device.(device.Spanner).Pin(proxy.PinnedBytes(w.ranks)); err != nil {
+		return nil, err
+	}
+	g = &gate{wired: wired, cut: cut, unserved: make(chan struct{}, 1)}
+	// A rank that waits for its GPU spins too, and the goroutines of the wires and the server need a processor.
+	p.Rank, p.Heap, p.Yields, p.Crowded = w.rank, c.Heap, w.tight, w.yields || 2*w.inProcess >= runtime.GOMAXPROCS(0)
+	p.Unserved, p.Fail = g.askToServe, func(err error) { c.Fail(fault.From("use the network", err)) }
+	g.Proxy, g.first = proxy.New(p)
+	c.Pinned, c.Wire.Update = g.Memory(), g.Update
+	g.net = network.New(ctx, wired, c)
+	return g, nil
+}
+
+// start uses a team that is entered, and does not need it afterwards.
+func (g *gate) start(ctx context.Context, op string, t *Team) (err error) {
+	if g.queue, err = t.world.device.NewQueue(); err != nil {
 		return err
 	}
-	size := int(unsafe.Sizeof(*first))
+	size := int(unsafe.Sizeof(*g.first))
 	block, err := t.Alloc(ctx, op, heap.Local, size, heap.Align)
 	if err != nil {
 		return err
 	}
+	t.heap.Disown(block)
 	g.onDevice = (*device.Gate)(t.Own(block.Offset))
-	if t.status.Gate = g.onDevice; w.Device().Concurrency == 1 {
-		w.relief = g.onDevice
-	}
-	g.Start(w.wired, w.network.Load())
-	g.serving.Go(func() { g.serve(w) })
-	return t.CopyAndWait(ctx, op, unsafe.Pointer(g.onDevice), unsafe.Pointer(first), size)
+	g.Start(g.wired, g.net)
+	g.serving.Go(g.serve)
+	return t.CopyAndWait(ctx, op, unsafe.Pointer(g.onDevice), unsafe.Pointer(g.first), size)
 }
 
 // findReaches returns how this rank's NICs reach each rank's GPU. Those ranks' NICs reach this GPU too,
@@ -102,19 +119,19 @@ func (g *gate) askToServe() {
 
 // serve launches a server when the proxy asks. It is apart from the proxy since a launch may block, and it
 // asks the driver nothing, which could end another thread's capture.
-func (g *gate) serve(w *World) {
+func (g *gate) serve() {
 	k := &device.Serve{Gate: g.onDevice, Linger: uint64(200 * time.Microsecond), Longest: uint64(2 * time.Millisecond)}
 	k.Channels = 1
 	ended := &(*device.Porch)(g.Pinned).Served
 	for launched := uint64(0); ; {
 		select {
-		case <-w.wired.Done():
+		case <-g.wired.Done():
 			return
 		case <-g.unserved:
 		}
 		if atomic.LoadUint64(ended) == launched {
-			if err := g.queue.Run(w.wired, k); err != nil {
-				_ = w.fail(fault.From("use the network", err))
+			if err := g.queue.Run(g.wired, k); err != nil {
+				g.Fail(err)
 			}
 			launched++
 		}
@@ -128,8 +145,8 @@ func (g *gate) shut(w *World, limit time.Duration) error {
 		return nil
 	}
 	g.Stop()
-	w.network.Load().Drain()
-	w.cut()
+	g.net.Drain()
+	g.cut()
 	if g.serving.Wait(); g.queue == nil {
 		return nil
 	}

@@ -1,11 +1,14 @@
 package core
 
 import (
+	"cmp"
 	"context"
 	"errors"
+	"time"
 
 	"github.com/plait-comm/plait/internal/bootstrap"
 	"github.com/plait-comm/plait/internal/fault"
+	"github.com/plait-comm/plait/internal/network"
 )
 
 const opShrink = "shrink"
@@ -34,9 +37,13 @@ func (w *World) Shrink(ctx context.Context) (*World, error) {
 // windDown fails the world and waits for its queued work, which could otherwise write to the
 // caller's memory under the next world's.
 func (w *World) windDown(ctx context.Context) (err error) {
+	why := fault.New(opShrink, fault.ErrPeerLost, "rank %d is shrinking the world", w.rank).
+		Blame(w.rank).Advise("call Shrink on every rank that is to go on")
 	if w.Err() == nil {
-		_ = w.fail(fault.New(opShrink, fault.ErrPeerLost, "rank %d is shrinking the world", w.rank).
-			Blame(w.rank).Advise("call Shrink on every rank that is to go on"))
+		_ = w.fail(why)
+	}
+	if w.endMasks(why) {
+		defer time.AfterFunc(network.DrainWait, w.lifeline.Load().stop).Stop()
 	}
 	for _, t := range w.usersTeams() {
 		if err == nil && t.EnterLocal(opShrink) == nil {
@@ -44,7 +51,9 @@ func (w *World) windDown(ctx context.Context) (err error) {
 			t.Leave()
 		}
 	}
-	if err == nil && w.next.Load() == nil {
+	// Peers mask this rank only after what its last calls sent has landed.
+	err = cmp.Or(err, w.lifeline.Load().shut(w, w.timeout))
+	if w.quit(why); err == nil && w.next.Load() == nil {
 		_ = awaitRelease(w.hold.tidy) // the last Close returns any error
 	}
 	return err

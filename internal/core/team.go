@@ -45,6 +45,7 @@ type Team struct {
 	queue     device.Queue
 	ownStream uintptr
 	exchanges int32
+	mask      *Mask // or nil
 	barrier   device.Barrier
 	signal    device.Signal
 	counting  device.Count

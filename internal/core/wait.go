@@ -96,6 +96,9 @@ func (t *Team) Sync(ctx context.Context, op string) error {
 		return err
 	}
 	t.heap.Settle()
+	if err := t.mask.failure(ctx); err != nil {
+		return err
+	}
 	if t.suspect() {
 		if err := t.kernelFailure(ctx); err != nil {
 			return err

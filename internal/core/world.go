@@ -63,6 +63,12 @@ type World struct {
 	offers map[uint64]int   // descriptors that peers have sent, by team
 	gone   map[int]bool     // the ranks that are known to have left
 
+	// For calls that go on without lost ranks.
+	masks           []*Mask                     // of all teams so far; guarded by mu
+	quitted         atomic.Pointer[fault.Error] // why this rank makes no more
+	lifeline        atomic.Pointer[lifeline]
+	openingLifeline sync.Mutex
+
 	// For Shrink.
 	options Options
 	joined  context.Context // has the values of Join's
@@ -123,10 +129,11 @@ func (w *World) fail(err *fault.Error) error {
 
 // Abort fails the world on every rank, from any goroutine.
 func (w *World) Abort(why error) {
+	err := fault.New("abort", fault.ErrPeerLost, "rank %d failed: %w", w.rank, cmp.Or(why, errors.New("it gave no reason"))).Blame(w.rank)
 	if w.Err() == nil {
-		why = cmp.Or(why, errors.New("it gave no reason"))
-		_ = w.fail(fault.New("abort", fault.ErrPeerLost, "rank %d failed: %w", w.rank, why).Blame(w.rank))
+		_ = w.fail(err)
 	}
+	w.quit(err)
 }
 
 // Close ends any call or kernel that is waiting, then releases everything.
@@ -146,6 +153,9 @@ func (w *World) CloseAfter(wait func()) error {
 func (w *World) close(wait func()) (err error) {
 	net, gate := w.network.Load(), w.gate.Load()
 	closed := fault.New("close", fault.ErrClosed, "rank %d has closed its world", w.rank)
+	if w.endMasks(closed) {
+		defer time.AfterFunc(network.DrainWait, func() { w.lifeline.Load().stop() }).Stop()
+	}
 	if gate == nil {
 		if net != nil {
 			net.Drain()
@@ -163,7 +173,7 @@ func (w *World) close(wait func()) (err error) {
 			stuck = t.Label(errDrain)
 		}
 	}
-	if errDrain := gate.shut(w, time.Until(deadline)); errors.Is(errDrain, fault.ErrTimeout) {
+	if errDrain := errors.Join(gate.shut(w, time.Until(deadline)), w.lifeline.Load().shut(w, time.Until(deadline))); errors.Is(errDrain, fault.ErrTimeout) {
 		stuck = errDrain
 	}
 	// Queued signals have gone out before the goodbye.
@@ -188,7 +198,8 @@ func (w *World) close(wait func()) (err error) {
 			err = errors.Join(err, t.span.port.Close())
 		}
 	}
-	if net != nil {
+	freeMasks, errMasks := w.closeMasks()
+	if err = errors.Join(err, errMasks); net != nil {
 		err = errors.Join(err, net.Close())
 	}
 	if h := w.heap.Load(); h != nil {
@@ -201,7 +212,7 @@ func (w *World) close(wait func()) (err error) {
 		for _, t := range teams {
 			err = errors.Join(err, t.cleanUp())
 		}
-		return errors.Join(err, gate.close(w.device), w.queues.close())
+		return errors.Join(err, freeMasks(), gate.close(w.device), w.queues.close())
 	}
 	return errors.Join(err, awaitRelease(func() error { return w.hold.release(leftover) }))
 }
@@ -251,6 +262,9 @@ func (l *listener) Serve(from int, request []byte, fd int) (reply []byte, err er
 	if net := l.network.Load(); net != nil && len(request) > 0 && request[0] == askNetwork {
 		return net.Serve(from, request[1:])
 	}
+	if line := l.lifeline.Load(); line != nil && len(request) > 0 && request[0] == askLifeline {
+		return line.net.Serve(from, request[1:])
+	}
 	if len(request) > 0 && request[0] == askState {
 		return (*World)(l).testify(request[1:])
 	}
@@ -282,6 +296,7 @@ func (l *listener) Left(rank int) {
 	if gate := l.gate.Load(); gate != nil {
 		gate.Left(rank)
 	}
+	(*World)(l).lose(rank)
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.gone[rank] = true
@@ -303,5 +318,11 @@ func (t *Team) markGone() {
 }
 
 func (l *listener) Failed(err *fault.Error) {
-	(*World)(l).conclude(err, false, func(err *fault.Error) { _ = (*World)(l).stop(err) })
+	w := (*World)(l)
+	w.conclude(err, false, func(err *fault.Error) { _ = w.stop(err) })
+	if err.Op == opQuit || err.Op == bootstrap.OpWatch && errors.Is(err, fault.ErrPeerLost) {
+		for _, rank := range err.Ranks {
+			w.lose(rank)
+		}
+	}
 }

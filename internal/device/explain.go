@@ -12,6 +12,10 @@ import (
 
 // Explain describes the failure of a rank's kernel, once that kernel has ended.
 func (s *Status) Explain(rank int, timeout time.Duration) *fault.Error {
+	if s.Failed() == FailCrowded {
+		return fault.New(s.Mine.Op.String(), fault.ErrOverflow, "on rank %d, token %d has more than %d slots on rank %d, which is the most in this maskable exchange",
+			rank, s.Values[0], s.Values[1], s.Peer).Blame(rank).Advise("name no expert twice in one token")
+	}
 	if s.Failed() >= FailRange {
 		return s.explainMisuse(rank)
 	}

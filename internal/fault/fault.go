@@ -16,6 +16,7 @@ var (
 	ErrClosed      = errors.New("closed")
 	ErrNoMemory    = errors.New("out of memory")
 	ErrOverflow    = errors.New("capacity exceeded")
+	ErrPartial     = errors.New("partial result")
 	ErrUnavailable = errors.New("unavailable")
 	ErrSystem      = errors.New("system failure")
 )

@@ -61,6 +61,15 @@ func (h *Heap) Unclaim(b Block) {
 	}
 }
 
+// Disown keeps a block from being freed when its view is dropped.
+func (h *Heap) Disown(b Block) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if h.isLive(b) {
+		h.live[b.Offset] = owned{Block: b}
+	}
+}
+
 // find returns the lowest place that this view may take. The caller holds mu.
 func (h *Heap) find(zone Zone, size, align, floor int) (extent, error) {
 	if size > h.config.Limit-h.inUse {

@@ -201,6 +201,16 @@ func (h *Heap) Segment(offset int) (at unsafe.Pointer, begin, size int) {
 	return nil, 0, 0
 }
 
+// Segments returns the offsets at which the segments of this rank's heap begin.
+func (h *Heap) Segments() (offsets []int) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	for _, segment := range h.segments[h.own] {
+		offsets = append(offsets, segment.begin)
+	}
+	return offsets
+}
+
 // Usage returns the bytes in this rank's blocks, and in its segments, for all teams.
 func (h *Heap) Usage() (inUse, backed int) {
 	h.mu.Lock()

@@ -39,6 +39,7 @@ type Case struct {
 	ColumnScales bool
 	InPlace      []bool // by rank: its results pass through Batch.Results
 	Split        []bool // by rank: it makes its calls in halves
+	Masked       []bool // by rank: sums lack the terms of its experts
 }
 
 // Format is the type and width of a tensor.

@@ -123,6 +123,12 @@ func (l *Layer) upload(ctx context.Context, f Format, rows, skew int, ordinary b
 	return memory.Slice(before, before+size).Tensor(f.Type, rows, f.Cols), nil
 }
 
+// Expect has later checks use another reference, of a fixed case with the same tensors on this rank.
+func (l *Layer) Expect(ref *Reference) {
+	l.ref = ref
+	clear(l.wanted)
+}
+
 // Close frees the layer's tensors.
 func (l *Layer) Close(ctx context.Context) error { return l.memory.Close(ctx) }
 

@@ -121,7 +121,7 @@ func (r *Reference) arrange() {
 			r.batches[rank] = extend(batch, r.capacity, spare)
 		}
 		for row, from := range batch {
-			if from.real() {
+			if from.real() && !holds(r.Masked, rank) {
 				terms := &r.terms[from.rank][from.token]
 				*terms = append(*terms, term{rank, row, from.slot})
 			}

@@ -220,7 +220,11 @@ func (l *line) explain(ctx context.Context, err error) error {
 	}
 	const op = "use the network"
 	n := l.net
-	if l.cut(); l.timedOut.Load() {
+	if l.cut(); n.Lose != nil && l.link.Load() != nil && ctx.Err() == nil && n.alive.Err() == nil {
+		n.Lose(l.Rank)
+		return errLeft
+	}
+	if l.timedOut.Load() {
 		return fault.New(op, fault.ErrTimeout, "rank %d waited %v for rank %d to take what it sent", n.Rank, n.Timeout, l.Rank).
 			Blame(l.Rank).Advise("check that the rank is running and that its network is up, or raise PLAIT_TIMEOUT")
 	}

@@ -36,6 +36,8 @@ type Config struct {
 	Wire    wire.Config
 	Timeout time.Duration
 	Fail    func(*fault.Error) // ends the world, for a failure that no call meets
+	// Lose, if set, is told of a rank whose line has failed, and calls Left. The line's user then gets no error.
+	Lose func(rank int)
 	// For a heap on a GPU: Direct counts the NICs that reach it, and Export describes a segment for
 	// them. The network closes its FD.
 	Pinned Pinned
@@ -169,6 +171,21 @@ func (n *Network) Watch(rank int) {
 		p.watched = true
 		n.tasks.Go(func() { _, _ = n.call(n.alive, rank, request{}) }) // a failure is the mesh's to tell
 	}
+}
+
+// Connect gets the line to a target and the keys for some of its bytes, so that writes there need no mesh.
+func (n *Network) Connect(ctx context.Context, to Target, offset, size int) error {
+	l, err := n.line(ctx, to)
+	for end := offset + size; err == nil && offset < end; {
+		var s *segment
+		if s, err = l.key(ctx, offset); err == nil {
+			offset = s.End
+		}
+	}
+	if errors.Is(err, errLeft) {
+		return fault.New("connect", fault.ErrPeerLost, "rank %d cannot reach rank %d", n.Rank, to.Rank).Blame(to.Rank)
+	}
+	return err
 }
 
 // Progress serves what has arrived, for a waiter that spins.

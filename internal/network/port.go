@@ -100,6 +100,7 @@ const mostPending = 256
 func (p *Port) add(ctx context.Context, u *use, r wire.Request, s *segment, offset, size int) error {
 	r.Address, r.Token = s.Key.Base+uint64(offset-s.Begin), s.Key.Token
 	switch {
+	case r.Op == wire.Get && r.Local == p.net.Pinned.Sink: // only orders writes, which a peer that has left drops
 	case r.Op == wire.Get || r.Op == wire.Update && r.Local != nil:
 		u.reading = true
 	case r.Op == wire.Put:

@@ -140,8 +140,9 @@ func (n *Network) Admit(offset int) error {
 			if err != nil {
 				return err
 			}
-			n.railsMu.Lock()
-			err = n.add(r, offset, m)
+			if n.railsMu.Lock(); r.segments.find(offset) == nil {
+				err = n.add(r, offset, m)
+			}
 			if n.railsMu.Unlock(); err != nil {
 				return err
 			}

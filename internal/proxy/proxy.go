@@ -48,6 +48,10 @@ type Config struct {
 	// Other threads need this core: at times if it Yields, and always if it is Crowded.
 	Yields, Crowded bool
 
+	// If Lose is set, it is told of a rank that has held up a ring for Patience, and calls Left.
+	Patience time.Duration
+	Lose     func(rank int)
+
 	// The proxy's goroutine calls these, and they must not block but to fail the world.
 	Unserved func()      // deliveries wait, and no kernel takes them
 	Idle     func()      // now and then, while nothing moves
@@ -115,6 +119,15 @@ func (p *Proxy) Memory() network.Pinned {
 func (p *Proxy) Start(ctx context.Context, net *network.Network) {
 	p.ctx, p.net, p.port = ctx, net, net.NewPort()
 	p.running.Go(p.run)
+}
+
+// Connect is network.Connect for all that kernels' writes to a block take. It comes after Start.
+func (p *Proxy) Connect(ctx context.Context, to network.Target, block heap.Block) error {
+	err := p.net.Connect(ctx, to, p.there(shared), p.size-shared)
+	if err == nil && p.Reaches[to.Rank] != Staged {
+		err = p.net.Connect(ctx, to, block.Offset, block.Size)
+	}
+	return err
 }
 
 // Stop returns once the records that kernels have written have left and those of the peers so far
@@ -211,7 +224,9 @@ func (p *Proxy) turn() (moved bool, err error) {
 	moved, err = p.inbox.turn()
 	for i := 0; i < channels && err == nil; i++ {
 		var sent bool
-		sent, err = p.rings[i].turn()
+		if sent, err = p.rings[i].turn(); p.Lose != nil {
+			p.rings[i].watch(sent)
+		}
 		moved = moved || sent
 	}
 	return moved, err

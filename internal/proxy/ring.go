@@ -4,6 +4,7 @@ import (
 	"math"
 	"slices"
 	"sync/atomic"
+	"time"
 	"unsafe"
 
 	"github.com/gammazero/deque"
@@ -31,6 +32,8 @@ type ring struct {
 	// These are in the ring's order.
 	parcels   deque.Deque[parcel] // with which the wire is not done
 	questions []question          // that their kernels have not released
+
+	held time.Time // since when it has had work and not moved, if that is watched
 }
 
 // A link sends to one rank.
@@ -50,6 +53,7 @@ type link struct {
 type parcel struct {
 	begin   uint64 // of the sweep, in the ring
 	receipt network.Receipt
+	rank    int
 }
 
 // A question is a record whose kernel waits.
@@ -94,6 +98,25 @@ func (r *ring) turn() (moved bool, err error) {
 	}
 	moved, err = r.follow()
 	return moved || r.read != begin, err
+}
+
+// watch loses the rank that holds up the ring for too long.
+func (r *ring) watch(moved bool) {
+	rank := -1
+	if r.parcels.Len() > 0 {
+		rank = r.parcels.Front().rank
+	} else if record := r.next(); record != nil {
+		rank = int(record.Peer)
+	}
+	switch {
+	case moved || rank < 0:
+		r.held = time.Time{}
+	case r.held.IsZero():
+		r.held = time.Now()
+	case time.Since(r.held) > r.Patience:
+		r.held = time.Time{}
+		r.Lose(rank)
+	}
 }
 
 func (r *ring) link(rank int) *link {
@@ -172,7 +195,7 @@ func (r *ring) endSweep(begin uint64) (err error) {
 		for i := 0; i < len(l.puts) && err == nil; i++ {
 			err = r.port.Put(r.ctx, l.Target, l.puts[i].offset, l.puts[i].src, l.puts[i].size)
 		}
-		p := parcel{begin: begin}
+		p := parcel{begin: begin, rank: l.Rank}
 		if err == nil && l.reach == DirectWithFlush && l.lastDirect >= 0 {
 			err = r.port.ReadBack(r.ctx, l.Target, l.lastDirect)
 		}

@@ -28,7 +28,8 @@ type gpu struct {
 	info    device.Info
 	modules []libcuda.Module
 	kernels kernels
-	spans   bool            // their kernels are loaded too
+	spans   bool // their kernels are loaded too
+	masks   maskKernels
 	sharing libcuda.Sharing // of all new memory
 }
 

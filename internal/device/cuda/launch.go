@@ -61,6 +61,10 @@ func (q *queue) Run(_ context.Context, k device.Kernel) error {
 		kernel, blocks = q.dealCombine(k)
 	case *device.SpanLane:
 		return q.spanLane(k)
+	case *device.MaskedLane:
+		return q.maskedLane(k)
+	case *device.CopyMask:
+		kernel, threads = q.masks.copy, device.MaxRanks
 	case *device.SmallCollective:
 		return q.smallCollective(k)
 	case *device.Collective:

@@ -23,6 +23,7 @@ type queue struct {
 	owed          bool
 	side          *side // or nil
 	spanArgs      spanArgs
+	maskedArgs    maskedArgs
 	folding       device.GPUFold
 }
 

@@ -21,8 +21,9 @@ type channel struct {
 
 	keepsThread bool // see KeepThread
 
-	relay *device.Relay    // or nil, unless the kernel's tokens are a chunk of a span's
-	span  *device.SpanLane // or nil, unless its lane spans islands
+	relay  *device.Relay      // or nil, unless the kernel's tokens are a chunk of a span's
+	span   *device.SpanLane   // or nil, unless its lane has mirrors
+	masked *device.MaskedLane // or nil
 
 	inboxes  int64 // the team's, or a lane's
 	meetings uint64

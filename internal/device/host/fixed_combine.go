@@ -8,6 +8,10 @@ import (
 )
 
 func (c *channel) fixedCombine(k *device.FixedCombine) {
+	if c.masked != nil { // whose courier pushes
+		c.runLane(&k.Lane, func() bool { return true }, func() bool { return c.sumKept(k) })
+		return
+	}
 	c.runLane(&k.Lane, func() bool { c.pushResults(k); return true }, func() bool { c.sumResults(k); return true })
 }
 

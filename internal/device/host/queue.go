@@ -43,6 +43,16 @@ func (q *queue) Status() *device.Status { return &q.status }
 
 func (q *queue) Run(ctx context.Context, k device.Kernel) error {
 	q.side.running.Wait()
+	if masked, ok := k.(*device.MaskedLane); ok {
+		return q.runMasked(ctx, masked)
+	}
+	if q.runChannels(ctx, k); q.status.Failed() != 0 {
+		Spoil(k)
+	}
+	return nil
+}
+
+func (q *queue) runChannels(ctx context.Context, k device.Kernel) {
 	count := int(k.Header().Channels)
 	switch k.(type) {
 	case *device.Route, *device.SpanRoute, *device.Narrow:
@@ -54,7 +64,7 @@ func (q *queue) Run(ctx context.Context, k device.Kernel) error {
 	for _, c := range q.channels[:count] {
 		c.keepsThread = q.keepsThread && count == 1
 		c.kernel, c.team, c.inboxes, c.done = k, k.Header(), k.Header().Inboxes, ctx.Done()
-		c.relay, c.span = nil, nil
+		c.relay, c.span, c.masked = nil, nil, nil
 	}
 	for _, start := range q.starts[:count-1] {
 		q.running.Add(1)
@@ -62,10 +72,6 @@ func (q *queue) Run(ctx context.Context, k device.Kernel) error {
 	}
 	q.channels[0].run()
 	q.running.Wait()
-	if q.status.Failed() != 0 {
-		Spoil(k)
-	}
-	return nil
 }
 
 func (q *queue) addChannel() {
@@ -116,6 +122,11 @@ func (c *channel) run() {
 	case *device.SpanLane:
 		c.kernel, c.span = k.Kernel, k
 		c.run()
+	case *device.MaskedLane:
+		c.kernel, c.span, c.masked = k.Kernel, &k.SpanLane, k
+		c.run()
+	case *device.CopyMask:
+		copyMask(k)
 	case *device.FixedDispatch:
 		c.fixedDispatch(k)
 	case *device.FixedCombine:

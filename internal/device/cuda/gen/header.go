@@ -31,7 +31,7 @@ var constants = []constant{
 	{"OP_SIGNAL", device.OpSignal}, {"OP_DISPATCH", device.OpDispatch},
 	{"FAIL_POISONED", device.FailPoisoned}, {"FAIL_MISMATCH", device.FailMismatch},
 	{"FAIL_CHOICE", device.FailChoice}, {"FAIL_OVERFLOW", device.FailOverflow}, {"FAIL_LANE", device.FailLane},
-	{"FAIL_SWAPPED", device.FailSwapped},
+	{"FAIL_SWAPPED", device.FailSwapped}, {"FAIL_CROWDED", device.FailCrowded},
 	{"BF16", dtype.BF16}, {"FP16", dtype.FP16}, {"FLOAT32", dtype.Float32},
 	{"FP8_BLOCK", int32(dtype.BlockSize)}, {"SCALE_PLAIN", dtype.ScalePlain}, {"SCALE_UE8M0", dtype.ScaleUE8M0},
 }
@@ -39,7 +39,7 @@ var constants = []constant{
 var structs = []any{
 	device.Barrier{}, device.Signal{}, device.Pause{}, device.Route{}, device.Dispatch{}, device.Combine{},
 	device.FixedDispatch{}, device.FixedCombine{}, device.Inbox{}, device.Slot{},
-	device.SpanDispatch{}, device.SpanCombine{},
+	device.SpanDispatch{}, device.SpanCombine{}, device.MaskedDispatch{}, device.MaskedCombine{}, device.CopyMask{},
 	device.SmallCollective{}, device.Collective{}, device.Meeting{}, device.LocalSum{},
 	device.SpanRoute{}, device.Narrow{}, device.Quantize{}, device.RelayDispatch{}, device.RelayCombine{}, device.Ship{},
 	device.Script{}, device.Serve{}, device.GPUFold{}, device.Count{},

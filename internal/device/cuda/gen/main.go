@@ -44,6 +44,8 @@ func generate() error {
 		compile("kernels/kernels.cu", "sm_90", "ptx/sm_90.ptx", "-DPLAIT_ISLAND_MODULE"),
 		compile("kernels/kernels.cu", "sm_80", "ptx/span_sm_80.ptx", "-DPLAIT_SPAN_MODULE"),
 		compile("kernels/kernels.cu", "sm_90", "ptx/span_sm_90.ptx", "-DPLAIT_SPAN_MODULE"),
+		compile("kernels/kernels.cu", "sm_80", "ptx/mask_sm_80.ptx", "-DPLAIT_MASK_MODULE"),
+		compile("kernels/kernels.cu", "sm_90", "ptx/mask_sm_90.ptx", "-DPLAIT_MASK_MODULE"),
 		// Users' kernels go stale with the public header.
 		compile(root+"examples/ringkernel/ring.cu", "sm_80", root+"examples/ringkernel/ring.ptx"),
 		compile(root+"testdata/header.cu", "sm_80", root+"testdata/header.ptx"))

@@ -35,6 +35,7 @@ constexpr uint32_t FAIL_CHOICE = uint32_t(6u);
 constexpr uint32_t FAIL_OVERFLOW = uint32_t(7u);
 constexpr uint32_t FAIL_LANE = uint32_t(8u);
 constexpr uint32_t FAIL_SWAPPED = uint32_t(9u);
+constexpr uint32_t FAIL_CROWDED = uint32_t(500u);
 constexpr int32_t BF16 = int32_t(1);
 constexpr int32_t FP16 = int32_t(2);
 constexpr int32_t FLOAT32 = int32_t(3);
@@ -303,6 +304,46 @@ struct SpanCombine {
 };
 static_assert(sizeof(SpanCombine) == 1528);
 
+struct Roll {
+  Status status;
+  uint32_t asked[256];
+  uint32_t masked[256];
+  uint64_t partials;
+};
+static_assert(sizeof(Roll) == 38064);
+
+struct Mask {
+  Roll *roll;
+  uint32_t *masked;
+  int64_t notes;
+  int64_t posts;
+  int64_t mailbox;
+  int64_t gradients;
+  int32_t depth;
+  int16_t places[256];
+};
+static_assert(sizeof(Mask) == 568);
+
+struct MaskedDispatch {
+  SpanDispatch span_dispatch;
+  Mask mask;
+};
+static_assert(sizeof(MaskedDispatch) == 2168);
+
+struct MaskedCombine {
+  SpanCombine span_combine;
+  Mask mask;
+};
+static_assert(sizeof(MaskedCombine) == 2096);
+
+struct CopyMask {
+  Team team;
+  Roll *roll;
+  uint32_t *masked;
+  int32_t *out;
+};
+static_assert(sizeof(CopyMask) == 496);
+
 struct Operands {
   char *src;
   char *dst;
@@ -563,6 +604,9 @@ static_assert(sizeof(Count) == 568);
 #define POINTERS_OF_FixedCombine {0, 16, 32, 40, 48, 464, 496, 504, 512, 520, 528, 536, 648}
 #define POINTERS_OF_SpanDispatch {0, 16, 32, 40, 48, 464, 496, 504, 512, 520, 528, 632, 640, 664, 1560, 1568}
 #define POINTERS_OF_SpanCombine {0, 16, 32, 40, 48, 464, 496, 504, 512, 520, 528, 536, 648, 1488, 1496}
+#define POINTERS_OF_MaskedDispatch {0, 16, 32, 40, 48, 464, 496, 504, 512, 520, 528, 632, 640, 664, 1560, 1568, 1600, 1608}
+#define POINTERS_OF_MaskedCombine {0, 16, 32, 40, 48, 464, 496, 504, 512, 520, 528, 536, 648, 1488, 1496, 1528, 1536}
+#define POINTERS_OF_CopyMask {0, 16, 32, 40, 48, 464, 472, 480, 488}
 #define POINTERS_OF_SmallCollective {0, 16, 32, 40, 48, 464, 472, 480}
 #define POINTERS_OF_Collective {0, 16, 32, 40, 48, 464, 472, 480, 536, 576, 584, 632, 640, 648}
 #define POINTERS_OF_Meeting {0, 16, 32, 40, 48, 464, 472}

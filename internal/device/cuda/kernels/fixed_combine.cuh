@@ -33,6 +33,16 @@ PLAIT_INLINE void put_result(const FixedCombine &args, int parity, Item item, in
   }
 }
 
+// note_senders is for a block, and finds the tokens in the lane's last call.
+PLAIT_INLINE void note_senders(Senders &senders, const LaneChannel &channel) {
+  if (warp_id() == 0) {
+    int seen = 0;
+    for (int rank = lane_id(); rank < channel.team.ranks; rank += 32) senders.note(rank, channel.earlier_offer(rank).tokens, seen);
+    senders.close(seen);
+  }
+  __syncthreads();
+}
+
 // push_results reports whether this block was the last to finish. With SPAN, the
 // arguments are the start of a SpanCombine, and a piece is a whole row.
 template <bool USUAL, bool SPAN = false>
@@ -42,12 +52,7 @@ PLAIT_INLINE bool push_results(const FixedCombine &args, const LaneChannel &chan
   const Team &team = c.team;
   const Cut &cut = args.lane.deal.send;
   const int row_bytes = team.message.call.row_bytes, columns = columns_of(c.model);
-  if (warp_id() == 0) {
-    int seen = 0;
-    for (int rank = lane_id(); rank < team.ranks; rank += 32) senders.note(rank, channel.earlier_offer(rank).tokens, seen);
-    senders.close(seen);
-  }
-  __syncthreads();
+  note_senders(senders, channel);
 
 #pragma unroll 1
   for (int index = first_item(); index < senders.items(team, cut) && !channel.stopped(); index += WARPS * gridDim.x) {

@@ -4,9 +4,10 @@
 #include "fixed_dispatch.cuh"
 #include "span_channel.cuh"
 
-// put_tokens gives the tokens that this block has staged to the ranks of other islands that need
-// them. A warp takes a slot, and puts its token if that is the first on its rank.
-PLAIT_INLINE void put_tokens(const FixedDispatch &args, const LaneChannel &channel) {
+// for_each_far_token calls put(rank, token, staged), until that fails, for the tokens that this block has staged and
+// the ranks with mirrors that need them. A warp takes a slot, and puts its token if that is the first on its rank.
+template <class F>
+PLAIT_INLINE void for_each_far_token(const FixedDispatch &args, const LaneChannel &channel, F put) {
   const Range mine = staged_here(args);
 #pragma unroll 1
   for (int item = warp_id(); item < mine.size() * args.dispatch.model.top_k && !channel.stopped(); item += WARPS) {
@@ -18,9 +19,15 @@ PLAIT_INLINE void put_tokens(const FixedDispatch &args, const LaneChannel &chann
     bool follows = false;
     for_each_lane<false>(k, [&](int earlier) { follows |= earlier < k && slots[earlier].rank == rank; });
     if (__any_sync(ALL_LANES, follows) || rank < 0 || !is_far<true>(args, rank)) continue;
-    const Mirror mirror(args, rank, channel.parity());
-    if (!mirror.put(mirror.remote(mirror.stage() + row_offset(token, args.stage.pitch)), staged, args.stage.pitch)) return;
+    if (!put(rank, token, staged)) return;
   }
+}
+
+PLAIT_INLINE void put_tokens(const FixedDispatch &args, const LaneChannel &channel) {
+  for_each_far_token(args, channel, [&](int rank, int token, const char *staged) {
+    const Mirror mirror(args, rank, channel.parity());
+    return mirror.put(mirror.remote(mirror.stage() + row_offset(token, args.stage.pitch)), staged, args.stage.pitch);
+  });
 }
 
 // What a dispatch puts has two copies, so it need not settle.

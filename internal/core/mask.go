@@ -1,0 +1,326 @@
+package core
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"sync/atomic"
+	"unsafe"
+
+	"github.com/plait-comm/plait/internal/device"
+	"github.com/plait-comm/plait/internal/fault"
+	"github.com/plait-comm/plait/internal/heap"
+)
+
+// A Mask is what a team's calls need to go on without lost ranks; see device.MaskedLane. They outlive
+// the world's failure, and end only when this rank quits. Ranks have the team's numbers.
+type Mask struct {
+	team   *Team
+	roll   *device.Roll
+	args   device.Mask
+	header device.Team
+	reach  device.Reach
+	wires  *maskWires // on the host, if the team spans islands
+
+	// The team's lock guards the rest.
+	reported uint64 // of Roll.Partials
+	lane     device.MaskedLane
+	copying  device.CopyMask
+}
+
+// Mask returns the team's mask, ready for lanes in a symmetric block. It is collective.
+func (t *Team) Mask(ctx context.Context, op string, block heap.Block) (*Mask, error) {
+	if t.mask == nil {
+		if err := t.newMask(ctx, op); err != nil {
+			return nil, err
+		}
+	}
+	return t.mask, t.Agree(ctx, op, t.mask.connect(ctx, block))
+}
+
+func (t *Team) newMask(ctx context.Context, op string) error {
+	const failed, next, masked, notes = 0, heap.Align, 2 * heap.Align, 2*heap.Align + 4*device.MaxRanks
+	const size = notes + 8*device.MaxRanks
+	block, err := t.AllocSymmetric(ctx, op, size, heap.Align, size)
+	if err != nil {
+		return err
+	}
+	m := &Mask{team: t, header: t.header}
+	if err = t.Agree(ctx, op, m.open(ctx, op)); err == nil {
+		err = t.Agree(ctx, op, m.connect(ctx, block))
+	}
+	if err != nil {
+		t.heap.Unclaim(block)
+		return err
+	}
+	own := func(part int) *uint32 { return (*uint32)(t.Own(block.Offset + part)) }
+	m.header.Status, m.header.Failed, m.header.Next = &m.roll.Status, own(failed), own(next)
+	m.args = device.Mask{Roll: m.roll, Masked: own(masked), Notes: int64(block.Offset + notes)}
+	for rank := range t.Size() {
+		place, _ := t.heap.Place(rank)
+		m.args.Places[rank], m.header.Members[rank] = int16(place), t.header.Members[t.rank]
+	}
+	t.mask = m
+	return nil
+}
+
+// open takes what the mask needs of the device and the network. The world frees it.
+func (m *Mask) open(ctx context.Context, op string) error {
+	t, w := m.team, m.team.world
+	if m.roll = new(device.Roll); w.gpu {
+		if err := w.device.(device.Masker).LoadMaskKernels(); err != nil {
+			return err
+		}
+		pinned, err := w.device.(device.Spanner).Pin(int(unsafe.Sizeof(*m.roll)))
+		if err != nil {
+			return err
+		}
+		m.roll = (*device.Roll)(pinned)
+		*m.roll = device.Roll{}
+	}
+	w.mu.Lock()
+	w.masks = append(w.masks, m)
+	w.mu.Unlock()
+	if t.span == nil {
+		return nil
+	}
+	l, err := t.openLifeline(ctx, op)
+	switch {
+	case err != nil:
+	case w.gpu:
+		if m.reach.Far = (device.Far{Gate: l.gate.onDevice, Ranks: t.span.far.Ranks}); t.span.lends {
+			m.reach.Lends = 1
+		}
+	default:
+		m.wires = &maskWires{Network: l.net, port: l.net.NewPort(), team: t}
+	}
+	return err
+}
+
+// Reach returns what a GPU's lanes need to reach other islands.
+func (m *Mask) Reach() device.Reach { return m.reach }
+
+// Args returns the part of a lane's device.Mask that is the team's.
+func (m *Mask) Args() device.Mask { return m.args }
+
+// Free is FreeSymmetric for a block of lanes. It leaves the block to the world if a wire may still write there.
+func (m *Mask) Free(ctx context.Context, op string, block heap.Block) error {
+	t := m.team
+	if t.span != nil && t.heap.Live(block) {
+		if err := t.Sync(ctx, op); err != nil {
+			return err
+		}
+		if parted, err := Gather(ctx, t, op, m.Ranks() != nil); err != nil || slices.Contains(parted, true) {
+			return err
+		}
+	}
+	return t.FreeSymmetric(ctx, op, block)
+}
+
+// Enter is Team.Enter for a call that the world's failure does not stop.
+func (m *Mask) Enter(ctx context.Context, op string) error {
+	t := m.team
+	if err := t.EnterToWait(op); err != nil {
+		return err
+	}
+	err := m.failure(ctx)
+	if err == nil && ctx.Err() != nil {
+		err = t.world.failAndQuit(t.cancelled(ctx, op))
+	}
+	if why := t.world.quitted.Load(); err == nil && why != nil {
+		err = why
+	}
+	if err != nil {
+		t.Leave()
+	}
+	return err
+}
+
+// Run queues the call of a lane.
+func (m *Mask) Run(ctx context.Context, lane device.SpanLane, args *device.Mask, channels int) error {
+	t, k, header := m.team, &m.lane, lane.Header()
+	if *k = (device.MaskedLane{SpanLane: lane, Mask: args}); m.wires != nil {
+		k.Wires = m.wires
+	} else if t.span != nil {
+		t.world.lifeline.Load().gate.Wake()
+	}
+	m.header.Message, m.header.Channels, m.header.Relief = header.Message, int32(channels), t.world.relief
+	*header = m.header
+	err := t.count(k, &header.Message.Call)
+	if err == nil {
+		err = t.queue.Run(ctx, k)
+	}
+	switch op := header.Message.Call.Op.String; {
+	case err != nil && ctx.Err() != nil:
+		return t.world.failAndQuit(t.cancelled(ctx, op()))
+	case err != nil:
+		return t.world.failAndQuit(fault.From(op(), t.locate(err)))
+	}
+	t.history.Queued()
+	return m.failure(ctx)
+}
+
+// failure fails the world, and has this rank quit, if one of the mask's kernels has given up. It works on a nil mask too.
+func (m *Mask) failure(ctx context.Context) error {
+	if m == nil || m.roll.Status.Failed() == 0 {
+		return nil
+	}
+	t, status := m.team, &m.roll.Status
+	if status.Failed() == device.FailAborted && ctx.Err() != nil {
+		return t.world.failAndQuit(t.cancelled(ctx, status.Mine.Op.String()))
+	}
+	return t.world.failAndQuit(fault.From("", t.Label(status.Explain(t.rank, t.world.timeout))))
+}
+
+// withRoll calls use unless the world has freed the roll. Any goroutine may call it.
+func (m *Mask) withRoll(use func(*device.Roll)) {
+	w := m.team.world
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if w.masks != nil {
+		use(m.roll)
+	}
+}
+
+// Ranks returns those that are masked, or asked to be. Any goroutine may call it.
+func (m *Mask) Ranks() (ranks []int) {
+	m.withRoll(func(roll *device.Roll) {
+		for rank := range m.team.Size() {
+			if atomic.LoadUint32(&roll.Masked[rank])|atomic.LoadUint32(&roll.Asked[rank]) != 0 {
+				ranks = append(ranks, rank)
+			}
+		}
+	})
+	return ranks
+}
+
+// Ask has the next roll call mask a peer, or the one that is waiting for it. Any goroutine may call it.
+func (m *Mask) Ask(rank int) {
+	m.withRoll(func(roll *device.Roll) { atomic.StoreUint32(&roll.Asked[rank], 1) })
+}
+
+// TakeBack undoes Ask, unless a call has gone without the rank. If there is anything to undo, it waits for queued work.
+func (m *Mask) TakeBack(ctx context.Context, op string, rank int) error {
+	t := m.team
+	if atomic.LoadUint32(&m.roll.Asked[rank]) != 0 {
+		if err := t.Sync(ctx, op); err != nil {
+			return err
+		}
+	}
+	if atomic.LoadUint32(&m.roll.Masked[rank]) != 0 {
+		return t.Label(fault.New(op, fault.ErrInvalid, "calls of rank %d have gone without rank %d, which cannot come back into them", t.rank, rank).
+			Blame(rank).Advise("shrink the world, or join a new one"))
+	}
+	atomic.StoreUint32(&m.roll.Asked[rank], 0)
+	return nil
+}
+
+// Copy queues a device.CopyMask.
+func (m *Mask) Copy(ctx context.Context, op string, out *int32) error {
+	m.copying = device.CopyMask{Team: m.header, Roll: m.roll, Masked: m.args.Masked, Out: out}
+	m.copying.Channels = 1
+	if err := m.team.queue.Run(ctx, &m.copying); err != nil {
+		return m.team.Fail(op, err)
+	}
+	return nil
+}
+
+// Outcome returns ErrPartial for a call that has just received without some rank, or on a GPU is known to be about to.
+func (m *Mask) Outcome(op string) error {
+	if m.team.OnGPU() {
+		return m.partial(op, "the result lacks")
+	}
+	return m.team.Partial(op)
+}
+
+// Partial returns ErrPartial if calls have gone without a rank since it last did.
+func (t *Team) Partial(op string) error {
+	m := t.mask
+	if m == nil || atomic.LoadUint64(&m.roll.Partials) == m.reported {
+		return nil
+	}
+	if m.reported = atomic.LoadUint64(&m.roll.Partials); t.OnGPU() {
+		return m.partial(op, "results of queued calls lack")
+	}
+	return m.partial(op, "the result lacks")
+}
+
+func (m *Mask) partial(op, what string) error {
+	ranks := m.Ranks()
+	if ranks == nil {
+		return nil
+	}
+	return m.team.Label(fault.New(op, fault.ErrPartial, "on rank %d, %s the tokens and experts of masked %s", m.team.rank, what, fault.NameRanks(ranks)).
+		Blame(ranks...).Advise("use what there is and choose other experts, or shrink the world"))
+}
+
+// opQuit is the operation of the failure with which a rank tells its peers to mask it.
+const opQuit = "go on without a rank"
+
+// failAndQuit fails the world and has this rank quit. It returns why the rank first did.
+func (w *World) failAndQuit(why *fault.Error) error {
+	if w.quitted.Load() == nil {
+		_ = w.fail(why) // the world may have failed long ago, for a reason that masked calls outlived
+		w.quit(why)
+	}
+	return w.quitted.Load()
+}
+
+// endMasks ends this rank's masked calls and their waits.
+func (w *World) endMasks(why *fault.Error) (some bool) {
+	w.quitted.CompareAndSwap(nil, why)
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	for _, m := range w.masks {
+		atomic.StoreUint32(&m.roll.Status.Abort, 1)
+	}
+	return w.masks != nil
+}
+
+// quit is endMasks in a world that has failed, and has the peers mask this rank.
+func (w *World) quit(why *fault.Error) {
+	if w.endMasks(why) {
+		w.lifeline.Load().stop()
+		w.mesh.Tell(fault.New(opQuit, fault.ErrPeerLost, "rank %d has stopped making calls", w.rank).Blame(w.rank))
+	}
+}
+
+// lose tells masked calls that a rank will send no more.
+func (w *World) lose(rank int) {
+	if rank < 0 || rank >= w.ranks || rank == w.rank { // a peer's error may blame any number
+		return
+	}
+	w.lifeline.Load().left(rank)
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	for _, m := range w.masks {
+		if index := slices.Index(m.team.members, rank); index >= 0 {
+			atomic.StoreUint32(&m.roll.Status.Gone[index], 1)
+		}
+	}
+}
+
+// closeMasks comes once no call or kernel runs. What it returns frees their memory on the device.
+func (w *World) closeMasks() (leftover func() error, err error) {
+	w.mu.Lock()
+	masks, l := w.masks, w.lifeline.Load()
+	w.masks = nil
+	w.mu.Unlock()
+	for _, m := range masks {
+		if m.wires != nil {
+			err = errors.Join(err, m.wires.port.Close())
+		}
+	}
+	if l != nil {
+		err = errors.Join(err, l.net.Close())
+	}
+	return func() (err error) {
+		for i := 0; w.gpu && i < len(masks); i++ {
+			err = errors.Join(err, w.device.(device.Spanner).Unpin(unsafe.Pointer(masks[i].roll)))
+		}
+		if l != nil {
+			err = errors.Join(err, l.gate.close(w.device))
+		}
+		return err
+	}, err
+}
