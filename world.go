@@ -107,7 +107,8 @@ func (w *World) Device() Device {
 func (w *World) Err() error { return w.core.Err() }
 
 // Abort fails the world on every rank, giving why as the reason, and so ends all
-// waits. It frees nothing, so a watchdog may call it at any time.
+// waits; the peers' maskable exchanges go on without this rank.
+// It frees nothing, so a watchdog may call it at any time.
 func (w *World) Abort(why error) { w.core.Abort(why) }
 
 // Shrink returns a new world of the ranks that call it, in their old order, each with its device

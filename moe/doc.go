@@ -18,6 +18,7 @@
 // For decoding, a fixed exchange ([Spec].Fixed, or the layout [Padded]) leaves the
 // counts on the device. Its calls can be captured in a CUDA graph, or split with
 // [Exchange.SendDispatch], [Exchange.SendCombine] and [Exchange.Receive].
+// With [Spec].Maskable they go on without ranks that are lost.
 //
 // Tensors may be any memory of the world's device. Combine is fastest when every
 // rank's results are in its heap, as Batch.Rows and Batch.Results are.

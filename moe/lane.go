@@ -43,7 +43,7 @@ func (r *reserve) get(ctx context.Context, e *Exchange, op string, size int) (he
 	if last := len(*r) - 1; last >= 0 && (*r)[last].Size >= size {
 		return (*r)[last], nil
 	}
-	if err := e.team.World().Err(); err != nil && size > 0 && e.mask != nil {
+	if err := e.team.World().Err(); e.mask != nil && size > 0 && err != nil {
 		return heap.Block{}, fault.New(op, plait.ErrNoMemory, "rank %d needs a new batch, and its world has failed: %w", e.team.Rank(), err).
 			Blame(e.team.Rank()).Advise("dispatch the widest format once before any rank is lost, or give every part in Tokens.Into")
 	}

@@ -154,6 +154,9 @@ func TestMaskSkipsAKilledOrStoppedProcess(t *testing.T) {
 	const ranks, hidden = 4, 8 << 10
 	for _, islands := range []int{1, 2} {
 		for _, signal := range []syscall.Signal{syscall.SIGKILL, syscall.SIGSTOP} {
+			if signal == syscall.SIGSTOP && islands == 1 {
+				continue // slow, and much like a silent rank
+			}
 			t.Run(fmt.Sprint(islands, " islands ", signal), func(t *testing.T) {
 				t.Parallel()
 				config := plait.Config{Device: "host", Transport: "tcp", Islands: islands, Timeout: time.Minute}

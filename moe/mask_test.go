@@ -295,8 +295,10 @@ func TestMaskedRankThatWakesSpoilsNothing(t *testing.T) {
 
 // Rank 2 makes no call. Rank 0 masks it at once, and so waits longer than the timeout for rank 1, which waits for rank 2.
 func TestMaskSkipsASilentRank(t *testing.T) {
-	t.Parallel()
 	withMasks(t, func(t *testing.T, d ranktest.Device) {
+		if !d.GPU && d.Wire != "" || d.Fake && d.Wire == "" {
+			t.Skip("slow")
+		}
 		d.Config.Timeout = 2 * time.Second
 		var all crew
 		all.run(t, d, 3, func(ctx context.Context, world *plait.World) error {

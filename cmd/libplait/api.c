@@ -172,6 +172,10 @@ QUEUE(plait_dispatch, plaitDispatch, (plait_exchange exchange, plait_route route
 QUEUE(plait_combine, plaitCombine, (plait_exchange exchange, plait_route route, const plait_results *results, const plait_sums *sums, bool split, plait_stream stream), (exchange, route, results, sums, split, stream))
 QUEUE(plait_receive, plaitReceive, (plait_route route, plait_stream stream), (route, stream))
 CALL(plait_route_results, plaitRouteResults, (plait_route route, plait_type type, void **data), (route, type, data))
+CALL(plait_mask, plaitMask, (plait_exchange exchange, int64_t rank), (exchange, rank))
+CALL(plait_unmask, plaitUnmask, (plait_exchange exchange, int64_t rank), (exchange, rank))
+CALL(plait_masked, plaitMasked, (plait_exchange exchange, bool *masked), (exchange, masked))
+QUEUE(plait_copy_mask, plaitCopyMask, (plait_exchange exchange, const plait_tensor *flags, plait_stream stream), (exchange, flags, stream))
 
 // Memory for other libraries
 

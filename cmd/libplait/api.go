@@ -21,7 +21,7 @@ var statuses = map[error]C.plait_status{
 	plait.ErrInvalid: C.PLAIT_INVALID, plait.ErrMismatch: C.PLAIT_MISMATCH, plait.ErrTimeout: C.PLAIT_TIMEOUT,
 	plait.ErrPeerLost: C.PLAIT_PEER_LOST, plait.ErrClosed: C.PLAIT_CLOSED, plait.ErrNoMemory: C.PLAIT_NO_MEMORY,
 	plait.ErrOverflow: C.PLAIT_OVERFLOW, plait.ErrUnavailable: C.PLAIT_UNAVAILABLE, plait.ErrSystem: C.PLAIT_SYSTEM,
-	context.Canceled: C.PLAIT_INTERRUPTED, context.DeadlineExceeded: C.PLAIT_TIMEOUT,
+	context.Canceled: C.PLAIT_INTERRUPTED, context.DeadlineExceeded: C.PLAIT_TIMEOUT, plait.ErrPartial: C.PLAIT_PARTIAL,
 }
 
 // report runs the body of an exported function, and leaves its error or panic with the calling thread.

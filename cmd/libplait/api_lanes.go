@@ -4,6 +4,7 @@ package main
 
 import (
 	"context"
+	"errors"
 	"slices"
 	"sync/atomic"
 
@@ -68,6 +69,9 @@ func (e *exchange) reseat(ctx context.Context, op string, r *route) error {
 	return e.seat(ctx, r)
 }
 
+// made reports whether a call with that error has taken its turn.
+func made(err error) bool { return err == nil || errors.Is(err, plait.ErrPartial) }
+
 func (e *exchange) dispatchInTurn(ctx context.Context, r *route, tokens *moe.Tokens, split bool) error {
 	err := e.reseat(ctx, "dispatch", r)
 	switch {
@@ -77,7 +81,7 @@ func (e *exchange) dispatchInTurn(ctx context.Context, r *route, tokens *moe.Tok
 	default:
 		_, err = e.Dispatch(ctx, r.Route, *tokens)
 	}
-	if err == nil {
+	if made(err) {
 		r.dispatched, r.combined = true, false
 		r.sent.Store(split)
 	}
@@ -91,13 +95,13 @@ func (e *exchange) combineInTurn(ctx context.Context, r *route, results *moe.Res
 		err = e.dispatchInTurn(ctx, r, &moe.Tokens{Rows: r.choices.Tensor(plait.Bytes, r.choices.Rows, 1)}, false)
 	}
 	switch {
-	case err != nil:
+	case !made(err):
 	case split:
 		err = e.SendCombine(ctx, r.Route, *results, *sums)
 	default:
 		err = e.Combine(ctx, r.Route, *results, *sums)
 	}
-	if err == nil {
+	if made(err) {
 		r.combined = true
 		r.sent.Store(split)
 	}

@@ -70,7 +70,7 @@ func (t *team) spec(s *C.plait_spec) moe.Spec {
 	spec := moe.Spec{
 		Experts: int(s.experts), TopK: int(s.top_k), Hidden: int(s.hidden), MaxTokens: int(s.max_tokens), Layout: moe.Layout(s.layout),
 		Align: int(s.align), Fixed: bool(s.fixed) || s.layout == C.PLAIT_PADDED, Capacity: int(s.capacity), Results: plait.DType(s.results),
-		SMs: int(s.sms), Push: bool(s.push),
+		SMs: int(s.sms), Push: bool(s.push), Maskable: bool(s.maskable),
 	}
 	if spec.Experts > 0 && spec.Experts <= moe.MaxExperts {
 		spec.Placement = ints(s.placement, spec.Experts)

@@ -25,6 +25,7 @@ typedef enum {
   PLAIT_UNAVAILABLE,  // the machine lacks something
   PLAIT_SYSTEM,       // the driver or the kernel refused a call
   PLAIT_INTERRUPTED,  // see plait_interrupt_on
+  PLAIT_PARTIAL,      // the call was made, but without the ranks that are masked
 } plait_status;
 
 typedef struct {
@@ -234,7 +235,7 @@ typedef struct {
   const int64_t *placement;  // each expert's rank, or NULL
   plait_layout layout;
   plait_type results;
-  bool fixed, push;
+  bool fixed, push, maskable;
 } plait_spec;
 
 // moe.Tokens.
@@ -294,6 +295,12 @@ plait_status plait_receive(plait_route route, plait_stream stream);
 
 // Exchange.Results: the memory of a fixed route's lane from which a combine reads in place.
 plait_status plait_route_results(plait_route route, plait_type type, void **data);
+
+// Exchange.Mask, Unmask, Masked and CopyMask. masked has an entry for each rank, in host memory.
+plait_status plait_mask(plait_exchange exchange, int64_t rank);
+plait_status plait_unmask(plait_exchange exchange, int64_t rank);
+plait_status plait_masked(plait_exchange exchange, bool *masked);
+plait_status plait_copy_mask(plait_exchange exchange, const plait_tensor *flags, plait_stream stream);
 
 #ifdef __cplusplus
 }

@@ -142,6 +142,9 @@ func (l *line) post(ctx context.Context, batch []wire.Request) (uint64, error) {
 		return 0, err
 	}
 	defer l.give()
+	if l.net.Lose != nil && l.peer.hasLeft() { // it may live, and a proxy no longer waits for room there
+		return l.posted, l.explain(ctx, errLeft)
+	}
 	l.requests.Add(int64(len(batch)))
 	taken, err := l.channel.Post(batch)
 	if l.posted += uint64(taken); err == nil && taken < len(batch) {

@@ -197,6 +197,24 @@ func TestWritesToARankThatLeftAreDropped(t *testing.T) {
 	}
 }
 
+// Rank 1 lives and serves nothing. Once it is lost, its window is not overrun, and what waited behind it goes on.
+func TestARankThatHoldsUpARingIsLost(t *testing.T) {
+	gpus := newGPUs(t, 3, 3, Staged, wiretest.NewNetwork(4).Open)
+	a, piece := gpus[0], make([]byte, device.MaxPiece)
+	var lost atomic.Uint32
+	a.Lose = func(rank int) { lost.Or(1 << rank); a.net.Left(rank); a.Proxy.Left(rank) }
+	a.Patience, a.net.Lose = 200*time.Millisecond, a.Lose
+	start(gpus)
+	for range 2 * a.window / len(piece) {
+		a.write(0, device.Record{Kind: device.RecordPut, Peer: 1, Bytes: int64(len(piece))}, piece)
+	}
+	a.write(0, add(2, 0), nil)
+	await(t, func() bool { return gpus[2].word(0) == 1 }, gpus[2])
+	if written := atomic.LoadUint64(&gpus[1].countsOf(0).written); lost.Load() != 1<<1 || written > uint64(a.window) {
+		t.Errorf("ranks %03b are lost, and rank 1 has got %d bytes in a window of %d", lost.Load(), written, a.window)
+	}
+}
+
 func TestARecordOutsideTheHeapIsRefused(t *testing.T) {
 	gpus := newGPUs(t, 2, 2, Staged, wiretest.NewNetwork(4).Open)
 	a, b := gpus[0], gpus[1]

@@ -4,7 +4,18 @@ plait.deep_ep has DeepEP's interface. Importing either loads no library, so a pr
 """
 
 from plait._library import nccl_plugin_path
-from plait.errors import ClosedError, Error, InvalidError, MismatchError, NoMemoryError, OverflowError, PeerLostError, TimeoutError, UnavailableError
+from plait.errors import (
+    ClosedError,
+    Error,
+    InvalidError,
+    MismatchError,
+    NoMemoryError,
+    OverflowError,
+    PartialError,
+    PeerLostError,
+    TimeoutError,
+    UnavailableError,
+)
 from plait.moe import Batch, Exchange
 from plait.overlap import all_gather_matmul, matmul_reduce_scatter
 from plait.team import Team, join
@@ -19,6 +30,7 @@ __all__ = [
     "MismatchError",
     "NoMemoryError",
     "OverflowError",
+    "PartialError",
     "PeerLostError",
     "Team",
     "TimeoutError",

@@ -78,6 +78,9 @@ _FUNCTIONS = {
     "combine": "ppppbp",
     "receive": "pp",
     "route_results": "pip",
+    "mask": "pl",
+    "unmask": "pl",
+    "copy_mask": "ppp",
 }
 
 NO_MEMORY = 6
@@ -90,6 +93,7 @@ _ERRORS = {
     NO_MEMORY: errors.NoMemoryError,
     7: errors.OverflowError,
     8: errors.UnavailableError,
+    11: errors.PartialError,
 }
 
 

@@ -5,6 +5,7 @@ import ctypes
 import functools
 import os
 import signal
+import warnings
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
@@ -15,7 +16,7 @@ import torch.distributed as dist
 from plait import _library
 from plait._heap import GPUHeap, Heap, Memory, sweep
 from plait._library import check
-from plait.errors import Error
+from plait.errors import Error, PartialError
 
 AllGather = Callable[[bytes], Sequence[bytes]]
 
@@ -54,7 +55,16 @@ class Member:
         self.islands: list[int] = list(islands)
         self.exchanges: dict[Any, Any] = {}  # see _routes
         self.unreceived: tuple[Any, torch.Tensor | None] | None = None  # a route's exchange and choices, between its halves
+        self.partial: PartialError | None = None  # the last that heed has let pass
         members[self.handle] = self
+
+    def heed(self, status: int) -> None:
+        """Raises the error of a call, or warns if that only says that its result is partial."""
+        error = _library.failure(status)
+        if not isinstance(error, PartialError):
+            raise error
+        self.partial = error
+        warnings.warn(error, stacklevel=2)
 
     def describe(self) -> _library.Info:
         info = _library.Info()

@@ -15,7 +15,7 @@ from plait._tensors import BF16, BYTES, FLOAT32, INT32, TYPES, deliver, describe
 
 BY_RANK, BY_EXPERT, PADDED = range(3)
 
-_pack_spec = struct.Struct("7qPii??6x").pack
+_pack_spec = struct.Struct("7qPii???5x").pack
 _pack_counts = struct.Struct("12q").pack
 
 _NOTHING_SENT = (0, None, None, ())
@@ -34,6 +34,7 @@ class Spec(NamedTuple):
     sms: int = 0
     results: int = 0
     placement: tuple[int, ...] = ()
+    maskable: bool = False
 
     def local_experts(self, rank: int, ranks: int) -> int:
         return self.placement.count(rank) if self.placement else even_share(self.experts, rank, ranks)
@@ -52,7 +53,7 @@ class _Exchange:
         placement = ctypes.create_string_buffer(integers(spec.placement) or b"")
         packed = _pack_spec(
             *(spec.experts, spec.top_k, spec.hidden, spec.max_tokens, spec.align, spec.capacity, spec.sms),
-            *(ctypes.addressof(placement) if spec.placement else 0, spec.layout, spec.results, spec.max_tokens > 0, False),
+            *(ctypes.addressof(placement) if spec.placement else 0, spec.layout, spec.results, spec.max_tokens > 0, False, spec.maskable),
         )
         self.handle = member.make(member.library.plait_exchange_new, member.handle, packed)
         self.local_experts = spec.local_experts(member.rank, member.size)
@@ -225,7 +226,7 @@ class Route:
             parts, rows = route._allocate(form, stream), route.rows
         sent, batch = form.describe_tokens(self.tokens, x, scales, weights, added), form.describe_batch(parts, rows)
         if status := member.library.plait_dispatch(exchange.handle, route._handle, sent, batch, split, stream):
-            raise failure(status)
+            member.heed(status)
 
         if split:
             self._sent = (stream, load, added, tuple(parts))
@@ -279,7 +280,7 @@ class Route:
             route._find(stream)
         written = out
         if written is None or not written.is_contiguous():
-            written = member.heap.allocator()((tokens, hidden), (hidden, 1), dtype)
+            written = (member.plain if self.spec.maskable else member.heap).allocator()((tokens, hidden), (hidden, 1), dtype)
         out = written if out is None else out
         home = None if gradients is None else member.plain.allocator()((tokens, top_k), (top_k, 1), torch.float32)
         given = (
@@ -291,7 +292,7 @@ class Route:
         )
         sums = describe(written, tokens, hidden) + describe(home, tokens, top_k)
         if status := member.library.plait_combine(exchange.handle, route._handle, b"".join(given), sums, split, stream):
-            raise failure(status)
+            member.heed(status)
         if split:
             self._sent = (stream, out, written, (weights, *biases, home))
         elif written is not out:
@@ -303,7 +304,7 @@ class Route:
         """Completes a call that was split, and lets go of the tensors that it uses."""
         stream = self._member.stream()
         if status := self._member.library.plait_receive(self._handle, stream):
-            raise failure(status)
+            self._member.heed(status)
         sent_on, out, written, others = self._sent
         self._sent = _NOTHING_SENT
         if stream != sent_on:

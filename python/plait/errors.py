@@ -40,3 +40,7 @@ class OverflowError(Error):
 
 class UnavailableError(Error):
     """The machine lacks something."""
+
+
+class PartialError(Error, RuntimeWarning):
+    """A result lacks the tokens and experts of the ranks that are masked. It is a warning where the call returns that result."""

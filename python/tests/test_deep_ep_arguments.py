@@ -165,7 +165,7 @@ def wrong_options(group, device):
     with low_latency_dispatch(group, device, *inputs) as (method, arguments, check):
         refused(method, arguments, "num_max_dispatch_tokens_per_rank", num_max_dispatch_tokens_per_rank=2)
         refused(method, arguments, "use_ue8m0", use_ue8m0=True)
-        refused(method.__self__.low_latency_update_mask_buffer, {"rank_to_mask": 1}, "mask", NotImplementedError, mask=True)
+        refused(method.__self__.low_latency_update_mask_buffer, {"rank_to_mask": 1}, "enable_shrink", mask=True)
         check(method(**arguments))
 
     with low_latency_combine(group, device, *inputs) as (method, arguments, check):

@@ -11,6 +11,7 @@ from plait._member import collective, untraced
 from plait._routes import BY_RANK, Route, Spec
 from plait._tensors import BF16, INDICES, SUMMABLE, WEIGHTS, check, dense, version
 from plait.deep_ep._base import Bias, Event, Tokens, absent, arrived, positive
+from plait.deep_ep._mask import Mask
 from plait.deep_ep.config import Config
 from plait.deep_ep.handles import NormalHandle
 from plait.deep_ep.low_latency import LowLatencyCalls
@@ -50,6 +51,7 @@ class Buffer(LowLatencyCalls):
         self.rank, self.group_size = self._member.rank, self._member.size
         self.num_nvl_bytes, self.num_rdma_bytes = num_nvl_bytes, num_rdma_bytes
         self.low_latency_mode, self.enable_shrink = low_latency_mode, enable_shrink
+        self._mask = Mask(self._member) if enable_shrink else None
         islands = self._member.islands
         self._in_island = torch.nn.functional.one_hot(torch.tensor(islands, device=self.device)).float() if max(islands) else None
         self._most_tokens: dict[Spec, int] = {}

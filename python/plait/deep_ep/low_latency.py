@@ -10,6 +10,7 @@ from plait._member import collective, untraced
 from plait._routes import PADDED, Route, Spec
 from plait._tensors import BF16, FLOAT32, INDICES, SUMMABLE, WEIGHTS, check, dense, version
 from plait.deep_ep._base import BufferBase, Tokens, arrived, positive
+from plait.deep_ep._mask import Mask
 from plait.deep_ep.config import fixed_bytes
 from plait.deep_ep.handles import LowLatencyHandle
 from plait.deep_ep.utils import EventOverlap
@@ -19,6 +20,8 @@ _USUAL_TOP_K = 8
 
 
 class LowLatencyCalls(BufferBase):
+    _mask: Mask | None  # with enable_shrink
+
     @staticmethod
     def get_low_latency_rdma_size_hint(num_max_dispatch_tokens_per_rank: int, hidden: int, num_ranks: int, num_experts: int) -> int:
         """Returns about what the calls take with top-8, besides the tensors that they return."""
@@ -48,6 +51,8 @@ class LowLatencyCalls(BufferBase):
         if use_fp8 and use_ue8m0 and not round_scale:
             raise ValueError("use_ue8m0 needs round_scale")
         quantize = UNSCALED if not use_fp8 else SCALE_UE8M0 if use_ue8m0 else SCALE_POW2 if round_scale else SCALE_PLAIN
+        if self._mask:
+            self._mask.check_heeded()
         most = positive("num_max_dispatch_tokens_per_rank", num_max_dispatch_tokens_per_rank)
         with self._turn(async_finish) as turn:
             choices = dense("topk_idx", topk_idx, device, INDICES, (None, None))
@@ -56,7 +61,7 @@ class LowLatencyCalls(BufferBase):
             if tokens > most:
                 raise ValueError(f"x has {tokens} tokens, and num_max_dispatch_tokens_per_rank is {most}")
             results = FLOAT32 if rows.dtype == torch.float32 else BF16
-            spec = Spec(positive("num_experts", num_experts), top_k, rows.shape[1], PADDED, 1, most, member.size * most, 0, results)
+            spec = Spec(positive("num_experts", num_experts), top_k, rows.shape[1], PADDED, 1, most, member.size * most, 0, results, (), bool(self._mask))
             load = self._load(cumulative_local_expert_recv_stats, spec)
             route = Route(member, spec, choices)
             got = route.dispatch(rows, None, None, load, quantize=quantize, column_scales=use_fp8, origins=True, split=return_recv_hook)
@@ -108,16 +113,29 @@ class LowLatencyCalls(BufferBase):
         handle.lent = True
         return handle.route.results(torch.bfloat16)
 
+    @untraced
     def low_latency_update_mask_buffer(self, rank_to_mask: int, mask: bool = False) -> None:
-        if mask:
-            raise NotImplementedError("mask=True is not offered: no rank is ever skipped, and one that is lost raises plait.PeerLostError")
+        """Has this rank's calls go without a peer, or takes that back if none has yet. Masking itself does nothing."""
+        if not hasattr(rank_to_mask, "__index__") or not 0 <= rank_to_mask < self._member.size:
+            raise ValueError(f"rank_to_mask is {rank_to_mask!r}, and must be an int below {self._member.size}")
+        if self._mask:
+            self._mask.set(int(rank_to_mask), mask)
+        elif mask:
+            raise ValueError("mask=True needs a buffer with enable_shrink")
 
+    @untraced
     def low_latency_query_mask_buffer(self, mask_status: Tensor) -> None:
-        """Fills in 0 for each rank, since none is ever skipped."""
-        check("mask_status", mask_status, self.device, (torch.int32,), (self._member.size,)).zero_()
+        """Fills in 1 for each rank that is masked and 0 for the others, in stream order."""
+        check("mask_status", mask_status, self.device, (torch.int32,), (self._member.size,))
+        if self._mask:
+            self._mask.query(mask_status)
+        else:
+            mask_status.zero_()
 
     def low_latency_clean_mask_buffer(self) -> None:
-        """Does nothing, since no rank is ever skipped."""
+        """Unmasks every rank. It raises plait.InvalidError if a call has gone without one."""
+        for rank in range(self._member.size):
+            self.low_latency_update_mask_buffer(rank, False)
 
 
 def _check_options(async_finish: bool, return_recv_hook: bool, stats_name: str, stats: object) -> None:

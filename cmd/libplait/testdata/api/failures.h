@@ -185,6 +185,41 @@ static void survivors_shrink(void) {
   MUST(plait_free_local(t.data));
 }
 
+// On a GPU, a call that is queued may not know yet.
+static void want_partial(plait_status status) {
+  if (driver) CHECK(status == PLAIT_OK || status == PLAIT_PARTIAL), status = plait_sync(world);
+  EXPECT(PARTIAL, "masked rank 2", status);
+}
+
+// Rank 2 aborts, and the others go on without it.
+static void survivors_mask(void) {
+  plait_spec spec = {local_experts * ranks, top_k, hidden, tokens, .sms = 1, .layout = PLAIT_BY_EXPERT, .results = PLAIT_FLOAT32, .fixed = true, .maskable = true};
+  plait_exchange exchange;
+  plait_tensor flags = matrix(PLAIT_INT32, 1, ranks);
+  bool masked[3];
+  MUST(plait_exchange_new(world, &spec, &exchange));
+  MUST(plait_mask(exchange, (rank + 1) % ranks));
+  MUST(plait_unmask(exchange, (rank + 1) % ranks));
+  layer l = new_layer(exchange, 1, true);
+  MUST(dispatch(&l, false, next_stream()));
+  MUST(combine(&l, false, next_stream()));
+  verify_sums(&l);
+  meet();
+  if (rank == 2) return MUST(plait_abort(world, "on purpose"));
+  for (int split = 0; split < 2; split++) {
+    l = new_layer(exchange, 2 + split, false);
+    if (split) MUST(dispatch(&l, true, next_stream()));
+    want_partial(split ? plait_receive(l.route, next_stream()) : dispatch(&l, false, next_stream()));
+    want_partial(combine(&l, false, next_stream()));
+    VERIFY(float, l.y, ((choice(l.seed, rank, row, 0) < 4) + 2 * (choice(l.seed, rank, row, 1) < 4)) * value(l.seed, rank, row, col));
+  }
+  MUST(plait_copy_mask(exchange, &flags, next_stream()));
+  VERIFY(int32_t, flags, col == 2);
+  MUST(plait_masked(exchange, masked));
+  CHECK(!masked[0] && !masked[1] && masked[2]);
+  EXPECT(INVALID, "gone without rank 2", plait_unmask(exchange, 2));
+}
+
 static void ranks_differ(void) { EXPECT(MISMATCH, "", plait_alloc(world, 64 + rank, &(plait_buffer){0}, &(void *){0})); }
 
 static plait_status with_gemm(plait_gemm_fn *gemm) {

@@ -29,6 +29,7 @@ static void failures(void) {
   run(2, one_aborts);
   run(2, one_reports);
   run(4, survivors_shrink);
+  run(3, survivors_mask);
   run(2, ranks_differ);
   run(2, others_close);
   run(1, gemm_fails);
