@@ -9,7 +9,6 @@ import (
 	"github.com/plait-comm/plait"
 	"github.com/plait-comm/plait/internal/check"
 	"github.com/plait-comm/plait/internal/device"
-	"github.com/plait-comm/plait/internal/fault"
 	"github.com/plait-comm/plait/internal/heap"
 )
 
@@ -43,15 +42,15 @@ func (r *reserve) get(ctx context.Context, e *Exchange, op string, size int) (he
 	if last := len(*r) - 1; last >= 0 && (*r)[last].Size >= size {
 		return (*r)[last], nil
 	}
-	if err := e.team.World().Err(); e.mask != nil && size > 0 && err != nil {
-		return heap.Block{}, fault.New(op, plait.ErrNoMemory, "rank %d needs a new batch, and its world has failed: %w", e.team.Rank(), err).
-			Blame(e.team.Rank()).Advise("dispatch the widest format once before any rank is lost, or give every part in Tokens.Into")
+	var block heap.Block
+	var err error
+	if e.mask != nil {
+		block, err = e.mask.Alloc(ctx, op, size)
+	} else {
+		block, err = e.team.Alloc(ctx, op, heap.Local, size, heap.Align)
 	}
-	block, err := e.team.Alloc(ctx, op, heap.Local, size, heap.Align)
 	if block.Size > 0 {
-		if *r = append(*r, block); e.mask != nil {
-			err = e.growTogether(ctx, op, r, size)
-		}
+		*r = append(*r, block)
 	}
 	return block, err
 }

@@ -36,20 +36,6 @@ func (e *Exchange) outcome(op string, halves device.Halves) error {
 	return e.mask.Outcome(op)
 }
 
-// growTogether gives both lanes of a maskable exchange the memory that one has just got, since
-// no heap grows once a rank has died.
-func (e *Exchange) growTogether(ctx context.Context, op string, grown *reserve, size int) (err error) {
-	for index, l := range e.lanes {
-		switch other := e.lanes[1-index]; grown {
-		case &l.batch:
-			_, err = other.batch.get(ctx, e, op, size)
-		case &l.results:
-			_, err = other.results.get(ctx, e, op, size)
-		}
-	}
-	return err
-}
-
 // Masked returns the ranks that this one's calls go without, in rising order. On a GPU, it knows only of
 // the calls that have run. It does not wait, and any goroutine may call it at any time.
 //

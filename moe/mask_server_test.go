@@ -34,7 +34,11 @@ type server struct {
 }
 
 func newServer(ctx context.Context, world *plait.World, hidden int) (*server, error) {
-	s := &server{world: world, team: world.Team()}
+	return newServerOf(ctx, world, world.Team(), hidden)
+}
+
+func newServerOf(ctx context.Context, world *plait.World, team *plait.Team, hidden int) (*server, error) {
+	s := &server{world: world, team: team}
 	var err error
 	tensor := func(t plait.DType, cols int) plait.Tensor {
 		buffer, errAlloc := s.team.AllocLocal(ctx, serverTokens*cols*t.Size(), 0)

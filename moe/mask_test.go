@@ -221,6 +221,39 @@ func TestMaskSkipsALostRank(t *testing.T) {
 	})
 }
 
+// A world announces only its first failure, and here not all its ranks are in the team, nor have their numbers there.
+func TestMaskSkipsOneRankAfterAnotherOnSeveralHosts(t *testing.T) {
+	d := ranktest.Device{Config: plait.Config{Device: "host", Timeout: time.Minute}}
+	const ranks, outsider = 6, 5
+	var all crew
+	d.RunHosts(t, ranktest.Islands(2, 1, 1, 2), func(ctx context.Context, world *plait.World) error {
+		defer all.meet("done", ranks)
+		rank := world.Team().Rank()
+		team, err := world.Team().Split(ctx, rank/outsider, -rank)
+		var s *server
+		if err == nil {
+			s, err = newServerOf(ctx, world, team, 16)
+		}
+		var want []int
+		for round, goes := range []int{outsider, 0, 3} {
+			if all.meet(fmt.Sprint(round), ranks); rank == goes {
+				world.Abort(errors.New("on purpose"))
+				s = nil
+			}
+			all.meet(fmt.Sprint(round, "after"), ranks)
+			if goes != outsider {
+				want = slices.Insert(want, 0, 4-goes)
+			}
+			if s != nil && err == nil {
+				if err = s.step(ctx, round, nil); err == nil && !slices.Equal(s.ex.Masked(), want) {
+					err = fmt.Errorf("masked ranks %v, want %v", s.ex.Masked(), want)
+				}
+			}
+		}
+		return err
+	})
+}
+
 // A caller that never looks at the mask cannot get a partial result to the host without an error.
 func TestPartialResultIsNeverPlainSuccess(t *testing.T) {
 	ranktest.OnDevicesAtOnce(t, func(t *testing.T, d ranktest.Device) {

@@ -223,9 +223,11 @@ func TestSteadyStateAllocatesNothing(t *testing.T) {
 		}
 		onlyOn(t, d, "tcp", "fabric", "verbs")
 		defer debug.SetGCPercent(debug.SetGCPercent(-1))
-		for _, layout := range layouts {
+		for i, layout := range append(slices.Clone(layouts), moe.Padded) {
 			c := smallCase(1, layout, 8, 5)
-			c.Split = []bool{layout == moe.Padded}
+			if c.Split, c.Spec.Maskable = []bool{layout == moe.Padded}, i == len(layouts); c.Spec.Maskable && d.Fake && d.Wire != "" {
+				continue // slow
+			}
 			c.Quantize, c.Biases, c.Ordinary = moe.ScalePlain, 1, []bool{layout == moe.ByExpert}
 			var clean atomic.Bool
 			d.Run(t, 2, onLayer(c, func(ctx context.Context, team *plait.Team, ex *moe.Exchange, l *moecheck.Layer) (err error) {

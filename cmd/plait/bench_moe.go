@@ -16,6 +16,7 @@ type moeCommand struct {
 	Quantize word   `default:"none" enum:"none,plain,pow2,ue8m0" help:"Quantise to FP8 on the way, with these scales (${enum})."`
 	Layout   word   `default:"rank" enum:"rank,expert,padded" help:"Arrange received rows by source rank, by expert, or by expert with equal room for each (${enum})."`
 	Fixed    bool   `help:"Give batches their worst-case size, so that no call waits on the host. --layout padded implies it."`
+	Maskable bool   `help:"Make a fixed exchange one that goes on without lost ranks."`
 	Alone    bool   `help:"Time the send and receive halves of a fixed exchange, one rank at a time on the whole GPU."`
 	Align    count  `placeholder:"N" help:"Pad each expert's rows to a multiple of N, with --layout expert (default: 128)."`
 	Routing  string `default:"uniform" help:"uniform, skewed or FILE.npy."`
@@ -40,7 +41,7 @@ func (c *moeCommand) Run() error {
 		DType:    dtypes[c.DType],
 		Quantize: map[word]moe.Scaling{"plain": moe.ScalePlain, "pow2": moe.ScalePow2, "ue8m0": moe.ScaleUE8M0}[c.Quantize],
 		Layout:   map[word]moe.Layout{"rank": moe.ByRank, "expert": moe.ByExpert, "padded": moe.Padded}[c.Layout],
-		Fixed:    c.Fixed, Alone: c.Alone,
+		Fixed:    c.Fixed, Maskable: c.Maskable, Alone: c.Alone,
 		Align: int(c.Align), Routing: c.Routing, SMs: int(c.SMs), Push: c.Push, Seed: c.Seed,
 	}.Run)
 }

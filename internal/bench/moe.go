@@ -21,6 +21,7 @@ type MoE struct {
 	Quantize moe.Scaling
 	Layout   moe.Layout
 	Fixed    bool // as in moe.Spec
+	Maskable bool
 	Alone    bool // time each rank's halves in turn, on the whole GPU
 	Align    int
 	Routing  string // "uniform", "skewed" or the path of a .npy file

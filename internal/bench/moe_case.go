@@ -82,7 +82,7 @@ func (m *MoE) newCase(r *rank) moecheck.Case {
 		Seed: m.Seed,
 		Spec: moe.Spec{
 			Experts: m.Experts, TopK: m.TopK, Hidden: m.Hidden, MaxTokens: cmp.Or(m.Tokens, tokens),
-			Layout: m.Layout, Align: m.Align, SMs: m.SMs, Push: m.Push, Fixed: m.Fixed,
+			Layout: m.Layout, Align: m.Align, SMs: m.SMs, Push: m.Push, Fixed: m.Fixed, Maskable: m.Maskable,
 		},
 		Index:    plait.Int64, // as PyTorch's topk gives them
 		Rows:     moecheck.Format{Type: m.DType, Cols: m.Hidden},
@@ -152,11 +152,14 @@ func (m *MoE) describe(r *rank, c *moecheck.Case) (title string, shape map[strin
 	if m.Push {
 		details = append(details, "pushed")
 	}
+	if m.Maskable {
+		details = append(details, "maskable")
+	}
 	title = fmt.Sprintf("MoE: %d x %d tokens, hidden %d, top-%d of %d experts, %s routing\nRows: %s",
 		r.Size(), c.Spec.MaxTokens, m.Hidden, m.TopK, m.Experts, m.Routing, strings.Join(details, ", "))
 	return title, map[string]any{
 		"tokens": c.Spec.MaxTokens, "hidden": m.Hidden, "experts": m.Experts, "topk": m.TopK, "routing": m.Routing, "seed": m.Seed,
 		"dtype": m.DType.String(), "quantize": quantize, "layout": layout, "align": max(m.Align, 1), "buffers": buffers, "push": m.Push,
-		"fixed": m.Fixed, "alone": m.Alone,
+		"fixed": m.Fixed, "maskable": m.Maskable, "alone": m.Alone,
 	}
 }

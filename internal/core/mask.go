@@ -7,6 +7,8 @@ import (
 	"sync/atomic"
 	"unsafe"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/plait-comm/plait/internal/device"
 	"github.com/plait-comm/plait/internal/fault"
 	"github.com/plait-comm/plait/internal/heap"
@@ -102,6 +104,30 @@ func (m *Mask) Reach() device.Reach { return m.reach }
 
 // Args returns the part of a lane's device.Mask that is the team's.
 func (m *Mask) Args() device.Mask { return m.args }
+
+// Alloc is Team.Alloc for memory that no peer touches. A heap grows only with all its island, so once a rank may be
+// lost this maps memory beside it, until the team closes. The block's offset then only leads this rank there.
+func (m *Mask) Alloc(ctx context.Context, op string, size int) (heap.Block, error) {
+	t, d := m.team, m.team.world.device
+	if size == 0 || t.world.Err() == nil && m.Ranks() == nil {
+		if block, err := t.Alloc(ctx, op, heap.Local, size, heap.Align); err == nil || t.world.Err() == nil || ctx.Err() != nil {
+			return block, err
+		}
+	}
+	size = (size + device.Granule - 1) &^ (device.Granule - 1)
+	at, err := d.Reserve(size)
+	if err != nil {
+		return heap.Block{}, fault.From(op, err)
+	}
+	fd, err := d.Create(at, size)
+	if err != nil {
+		return heap.Block{}, fault.From(op, errors.Join(err, d.Unreserve(at, size)))
+	}
+	_ = unix.Close(fd) // nobody has used it
+	t.OnClose(func() error { return errors.Join(d.Unmap(at, size), d.Unreserve(at, size)) })
+	offset, _ := t.heap.Offset(at, size)
+	return heap.Block{Offset: offset, Size: size}, nil
+}
 
 // Free is FreeSymmetric for a block of lanes. It leaves the block to the world if a wire may still write there.
 func (m *Mask) Free(ctx context.Context, op string, block heap.Block) error {

@@ -48,8 +48,8 @@ def goes_on(group, device, how):
         elif rank == LOST:
             buffer.runtime.abort("on purpose")
         if rank != LOST:
+            check_partial(case, rank, *replay())
             with pytest.warns(plait.PartialError, match="masked rank 1"):
-                check_partial(case, rank, *replay())
                 check_partial(case, rank, *layer(buffer, case, inputs, hooks=True))
             assert query(buffer) == [0, 1, 0, 0]
             for unmask in (buffer.low_latency_clean_mask_buffer, lambda: buffer.low_latency_update_mask_buffer(LOST)):
@@ -73,13 +73,12 @@ def ignores_the_mask(group, device):
         if rank == LOST:
             buffer.destroy()
         else:
-            with pytest.warns(plait.PartialError):
-                with pytest.raises(plait.PartialError, match="low_latency_query_mask_buffer") as caught:
-                    for _ in range(3):
-                        layer(buffer, case, inputs)
-                        synchronize(device)
-                assert caught.value.ranks == (LOST,) and query(buffer) == [0, 1]
-                check_partial(case, rank, *layer(buffer, case, inputs))
+            with pytest.raises(plait.PartialError, match="low_latency_query_mask_buffer") as caught:
+                for _ in range(3):
+                    layer(buffer, case, inputs)
+                    synchronize(device)
+            assert caught.value.ranks == (LOST,) and query(buffer) == [0, 1]
+            check_partial(case, rank, *layer(buffer, case, inputs))
         dist.barrier(group)
 
 

@@ -61,7 +61,8 @@ class LowLatencyCalls(BufferBase):
             if tokens > most:
                 raise ValueError(f"x has {tokens} tokens, and num_max_dispatch_tokens_per_rank is {most}")
             results = FLOAT32 if rows.dtype == torch.float32 else BF16
-            spec = Spec(positive("num_experts", num_experts), top_k, rows.shape[1], PADDED, 1, most, member.size * most, 0, results, (), bool(self._mask))
+            experts = positive("num_experts", num_experts)
+            spec = Spec(experts, top_k, rows.shape[1], PADDED, 1, most, member.size * most, 0, results, (), self._mask is not None)
             load = self._load(cumulative_local_expert_recv_stats, spec)
             route = Route(member, spec, choices)
             got = route.dispatch(rows, None, None, load, quantize=quantize, column_scales=use_fp8, origins=True, split=return_recv_hook)
