@@ -148,6 +148,8 @@ class GPUHeap(Heap):
         try:
             with _InPool(self):
                 return [form and self._new(form[0], form[2]) for form in forms]
+        except torch.cuda.OutOfMemoryError:  # whose text names the setting below too
+            raise
         except RuntimeError as error:
             if "expandable_segments" not in str(error) or self._pool is None:  # which a program may turn on at any time
                 raise
