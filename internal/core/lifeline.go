@@ -44,7 +44,7 @@ func (t *Team) openLifeline(ctx context.Context, op string) (*lifeline, error) {
 		return l, nil
 	}
 	var err error
-	if l.gate, err = w.newGate(w.joined, wired, cut, c, proxy.Config{Reaches: w.gate.Load().Reaches, Idle: func() {}, Patience: c.Timeout, Lose: w.lose}); err != nil {
+	if l.gate, err = w.newGate(w.joined, wired, cut, c, proxy.Config{Reaches: w.gate.Load().Reaches, Idle: func() {}}); err != nil {
 		cut()
 		return nil, err
 	}
@@ -101,6 +101,12 @@ func (l *lifeline) left(rank int) {
 	}
 	if l.net.Left(rank); l.gate != nil {
 		l.gate.Left(rank)
+	}
+}
+
+func (l *lifeline) unwant(rank, change int) {
+	if l != nil {
+		l.net.Unwant(rank, change)
 	}
 }
 

@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"math"
 	"sync/atomic"
 	"time"
 
@@ -23,6 +24,8 @@ type line struct {
 	keys     segments // of the peer's heap
 	link     atomic.Pointer[wire.Link]
 	timedOut atomic.Bool
+
+	held, sincePost stopwatch // with Config.Lose
 
 	putBytes, gotBytes, requests atomic.Int64
 
@@ -80,8 +83,8 @@ func (n *Network) line(ctx context.Context, to Target) (*line, error) {
 	if l.channel = link.Channel(0); n.alive.Err() != nil || p.hasLeft() {
 		l.cut()
 	}
-	l.deadline = time.AfterFunc(n.Timeout, func() { l.timedOut.Store(true); l.cut() })
-	l.deadline.Stop()
+	l.deadline = time.AfterFunc(math.MaxInt64, l.expire)
+	l.endWait()
 	n.Wire.Log.Debug("connected", "peer", to.Rank, "channel", to.Channel, "wire", l.rail.info.Wire, "nic", l.rail.info.NIC)
 	return l, nil
 }
@@ -114,13 +117,19 @@ func (l *line) key(ctx context.Context, offset int) (*segment, error) {
 	if s := l.keys.find(offset); s != nil {
 		return s, nil
 	}
+	s, err := l.askKey(ctx, offset)
+	return s, l.explain(ctx, err)
+}
+
+// askKey gets one over the mesh. Its failure leaves the line as it is.
+func (l *line) askKey(ctx context.Context, offset int) (*segment, error) {
 	reply, err := l.net.call(ctx, l.Rank, request{NIC: l.nic, Key: new(offset)})
 	var s *segment
 	if err == nil {
 		s, err = decodeKey(reply, offset)
 	}
 	if err != nil {
-		return nil, l.explain(ctx, err)
+		return nil, err
 	}
 	l.keys.replace(s.Begin, *s)
 	return s, nil
@@ -142,15 +151,18 @@ func (l *line) post(ctx context.Context, batch []wire.Request) (uint64, error) {
 		return 0, err
 	}
 	defer l.give()
-	if l.net.Lose != nil && l.peer.hasLeft() { // it may live, and a proxy no longer waits for room there
-		return l.posted, l.explain(ctx, errLeft)
+	if l.net.Lose != nil {
+		if l.peer.hasLeft() { // it may live, and a proxy no longer waits for room there
+			return l.posted, l.explain(ctx, errLeft)
+		}
+		l.sincePost.start()
 	}
 	l.requests.Add(int64(len(batch)))
 	taken, err := l.channel.Post(batch)
 	if l.posted += uint64(taken); err == nil && taken < len(batch) {
-		l.deadline.Reset(l.net.Timeout)
+		l.beginWait()
 		l.posted, err = wire.Send(ctx, l.channel, l.posted, batch[taken:])
-		l.deadline.Stop()
+		l.endWait()
 	}
 	if batch[len(batch)-1].Op == wire.Flush {
 		l.flushed = l.posted
@@ -169,9 +181,9 @@ func (l *line) wait(ctx context.Context, number uint64) error {
 		return nil
 	}
 	if err == nil {
-		l.deadline.Reset(l.net.Timeout)
+		l.beginWait()
 		err = l.channel.Wait(ctx, number)
-		l.deadline.Stop()
+		l.endWait()
 	}
 	return l.explain(ctx, err)
 }

@@ -76,6 +76,8 @@ type peer struct {
 	watched bool
 	dialed  bool // it has a link to this rank
 	lines   [Channels]*line
+
+	unwanted int // see Unwant
 }
 
 type testWire struct{}
@@ -174,11 +176,12 @@ func (n *Network) Watch(rank int) {
 }
 
 // Connect gets the line to a target and the keys for some of its bytes, so that writes there need no mesh.
+// The line may be in use, so a failure of the mesh does not cut it.
 func (n *Network) Connect(ctx context.Context, to Target, offset, size int) error {
 	l, err := n.line(ctx, to)
 	for end := offset + size; err == nil && offset < end; {
 		var s *segment
-		if s, err = l.key(ctx, offset); err == nil {
+		if s, err = l.askKey(ctx, offset); err == nil {
 			offset = s.End
 		}
 	}

@@ -48,10 +48,6 @@ type Config struct {
 	// Other threads need this core: at times if it Yields, and always if it is Crowded.
 	Yields, Crowded bool
 
-	// If Lose is set, it is told of a rank that has held up a ring for Patience, and calls Left.
-	Patience time.Duration
-	Lose     func(rank int)
-
 	// The proxy's goroutine calls these, and they must not block but to fail the world.
 	Unserved func()      // deliveries wait, and no kernel takes them
 	Idle     func()      // now and then, while nothing moves
@@ -115,7 +111,8 @@ func (p *Proxy) Memory() network.Pinned {
 	return network.Pinned{At: p.pinned(shared), Size: p.size - shared, Sink: p.pinned(p.counters - 1)}
 }
 
-// Start runs the proxy until Stop, or until ctx ends.
+// Start runs the proxy until Stop, or until ctx ends. If the network has a Lose, that also
+// hears of a rank that is stuck and holds up a ring, and calls Left.
 func (p *Proxy) Start(ctx context.Context, net *network.Network) {
 	p.ctx, p.net, p.port = ctx, net, net.NewPort()
 	p.running.Go(p.run)
@@ -224,7 +221,7 @@ func (p *Proxy) turn() (moved bool, err error) {
 	moved, err = p.inbox.turn()
 	for i := 0; i < channels && err == nil; i++ {
 		var sent bool
-		if sent, err = p.rings[i].turn(); p.Lose != nil {
+		if sent, err = p.rings[i].turn(); p.net.Lose != nil {
 			p.rings[i].watch(sent)
 		}
 		moved = moved || sent

@@ -17,6 +17,8 @@ import (
 
 	"github.com/plait-comm/plait/internal/device"
 	"github.com/plait-comm/plait/internal/fault"
+	"github.com/plait-comm/plait/internal/heap"
+	"github.com/plait-comm/plait/internal/network"
 	"github.com/plait-comm/plait/internal/wire"
 	"github.com/plait-comm/plait/internal/wire/wiretest"
 )
@@ -197,22 +199,60 @@ func TestWritesToARankThatLeftAreDropped(t *testing.T) {
 	}
 }
 
-// Rank 1 lives and serves nothing. Once it is lost, its window is not overrun, and what waited behind it goes on.
-func TestARankThatHoldsUpARingIsLost(t *testing.T) {
-	gpus := newGPUs(t, 3, 3, Staged, wiretest.NewNetwork(4).Open)
-	a, piece := gpus[0], make([]byte, device.MaxPiece)
-	var lost atomic.Uint32
-	a.Lose = func(rank int) { lost.Or(1 << rank); a.net.Left(rank); a.Proxy.Left(rank) }
-	a.Patience, a.net.Lose = 200*time.Millisecond, a.Lose
+// loseRanks has a GPU's network lose ranks, and returns them as bits.
+func (g *gpu) loseRanks(timeout time.Duration) *atomic.Uint32 {
+	lost := new(atomic.Uint32)
+	g.net.Timeout, g.net.Lose = timeout, func(rank int) { lost.Or(1 << rank); g.net.Left(rank); g.Proxy.Left(rank) }
+	return lost
+}
+
+// Ranks 2 to 7 live and serve nothing. Once they are lost, their windows are not overrun, and what waited behind them
+// goes on. That takes one timeout for all, and none if they are unwanted.
+func TestRanksThatHoldUpARingAreLost(t *testing.T) {
+	const ranks = 8
+	for _, unwanted := range []bool{false, true} {
+		gpus := newGPUs(t, ranks, 64, Staged, wiretest.NewNetwork(4).Open)
+		a, timeout := gpus[0], 500*time.Millisecond
+		lost, piece, limit := a.loseRanks(timeout), make([]byte, a.piece), 4*timeout
+		if unwanted {
+			a.net.Timeout = 4 * time.Second
+			for rank := 2; rank < ranks; rank++ {
+				a.net.Unwant(rank, 1)
+			}
+			limit = a.net.Timeout
+		}
+		start(gpus[:2])
+		began := time.Now()
+		for range 2 * a.window / len(piece) {
+			for rank := int32(2); rank < ranks; rank++ {
+				a.write(0, device.Record{Kind: device.RecordPut, Peer: rank, Bytes: int64(len(piece))}, piece)
+			}
+		}
+		a.write(0, add(1, 0), nil)
+		if await(t, func() bool { return gpus[1].word(0) == 1 }, gpus[1]); time.Since(began) > limit {
+			t.Errorf("with a timeout of %v, the ring was held up for %v", a.net.Timeout, time.Since(began))
+		}
+		if written := atomic.LoadUint64(&gpus[2].countsOf(0).written); lost.Load() != 1<<ranks-4 || written > uint64(a.window) {
+			t.Errorf("ranks %08b are lost, and rank 2 has got %d bytes in a window of %d", lost.Load(), written, a.window)
+		}
+	}
+}
+
+// The mesh fails with the world, which may be while a second exchange connects.
+func TestAFailedConnectLosesNoRank(t *testing.T) {
+	gpus := newGPUs(t, 2, 2, Staged, wiretest.NewNetwork(4).Open)
+	a, to := gpus[0], network.Target{Rank: 1}
+	lost := a.loseRanks(time.Minute)
 	start(gpus)
-	for range 2 * a.window / len(piece) {
-		a.write(0, device.Record{Kind: device.RecordPut, Peer: 1, Bytes: int64(len(piece))}, piece)
+	if err := a.Connect(t.Context(), to, heap.Block{}); err != nil {
+		t.Fatal(err)
 	}
-	a.write(0, add(2, 0), nil)
-	await(t, func() bool { return gpus[2].word(0) == 1 }, gpus[2])
-	if written := atomic.LoadUint64(&gpus[1].countsOf(0).written); lost.Load() != 1<<1 || written > uint64(a.window) {
-		t.Errorf("ranks %03b are lost, and rank 1 has got %d bytes in a window of %d", lost.Load(), written, a.window)
+	a.net.Mesh.Announce(fault.New("test", fault.ErrPeerLost, "on purpose"))
+	if err := a.net.Connect(t.Context(), to, 0, 1); err == nil || lost.Load() != 0 {
+		t.Fatalf("ranks %02b are lost, and the error is %v", lost.Load(), err)
 	}
+	a.write(0, add(1, 0), nil)
+	await(t, func() bool { return gpus[1].word(0) == 1 }, gpus[1])
 }
 
 func TestARecordOutsideTheHeapIsRefused(t *testing.T) {

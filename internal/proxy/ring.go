@@ -47,6 +47,18 @@ type link struct {
 	puts       []put  // in this sweep
 	lastDirect int    // the offset of this sweep's last direct write, or -1
 	loose      bool   // no record in the window follows the last direct write
+
+	// If the ring is watched: the peer's credit, and since when it has had that and more to serve.
+	idleAt    uint64
+	idleSince time.Time
+}
+
+// idle returns for how long the peer has served none of what it was told of.
+func (l *link) idle() time.Duration {
+	if credited := atomic.LoadUint64(&l.credited); credited != l.idleAt || credited >= l.told {
+		l.idleAt, l.idleSince = credited, time.Now()
+	}
+	return time.Since(l.idleSince)
 }
 
 // A parcel is what a sweep sent on one link.
@@ -113,9 +125,9 @@ func (r *ring) watch(moved bool) {
 		r.held = time.Time{}
 	case r.held.IsZero():
 		r.held = time.Now()
-	case time.Since(r.held) > r.Patience:
+	case r.net.IsStuck(rank, time.Since(r.held), max(time.Since(r.held), r.link(rank).idle())):
 		r.held = time.Time{}
-		r.Lose(rank)
+		r.net.Lose(rank)
 	}
 }
 
@@ -123,7 +135,7 @@ func (r *ring) link(rank int) *link {
 	if r.links[rank] == nil {
 		r.links[rank] = &link{
 			Target: network.Target{Rank: rank, Channel: r.channel}, counts: r.countsOf(rank*channels + r.channel),
-			reach: r.Reaches[rank], number: r.Rank*channels + r.channel, lastDirect: -1, puts: make([]put, 0, sweepRecords),
+			reach: r.Reaches[rank], number: r.Rank*channels + r.channel, lastDirect: -1, idleSince: time.Now(), puts: make([]put, 0, sweepRecords),
 		}
 	}
 	return r.links[rank]
@@ -192,6 +204,9 @@ func (r *ring) put(l *link, offset int, src unsafe.Pointer, size int) {
 // endSweep sends each peer one batch: its puts, and how much they add to its window.
 func (r *ring) endSweep(begin uint64) (err error) {
 	for _, l := range r.touched {
+		if r.net.Lose != nil {
+			l.idle() // which starts its clock
+		}
 		for i := 0; i < len(l.puts) && err == nil; i++ {
 			err = r.port.Put(r.ctx, l.Target, l.puts[i].offset, l.puts[i].src, l.puts[i].size)
 		}
