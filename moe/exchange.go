@@ -134,18 +134,20 @@ func (e *Exchange) SMs() int { return e.spec.SMs }
 
 // Close frees the exchange's own memory. It is collective. Routes and batches
 // keep theirs until they are released, unless the exchange is fixed: then theirs goes
-// too, and no graph that uses it may run again. Closing the team frees all of it.
+// too, and no graph that uses it may run again. Closing the team frees all of it,
+// but for a maskable exchange across islands, whose own then stays until the world closes.
 func (e *Exchange) Close(ctx context.Context) error {
 	const op = "close an exchange"
 	if err := e.team.Enter(ctx, op); err != nil {
 		return err
 	}
 	defer e.team.Leave()
-	free := e.team.FreeSymmetric
+	var err error
 	if e.mask != nil {
-		free = e.mask.Free
+		err = e.mask.Free(ctx, op, e.block, !slices.ContainsFunc(e.lanes, func(l *lane) bool { return l.sent != nil }))
+	} else {
+		err = e.team.FreeSymmetric(ctx, op, e.block)
 	}
-	err := free(ctx, op, e.block)
 	if err == nil {
 		e.block = heap.Block{}
 		e.freeLanes()

@@ -64,7 +64,8 @@ func (e *Exchange) CopyMask(ctx context.Context, to plait.Tensor) error {
 }
 
 // Mask has this rank's calls go without a peer, including those that are queued or waiting. The peer then
-// goes without this rank. It does not wait, and any goroutine may call it at any time.
+// goes without this rank. It does not wait, and any goroutine may call it at any time. A send to another
+// island that the peer holds up ends within a second, and then the peer is lost to all teams' maskable exchanges.
 func (e *Exchange) Mask(rank int) error {
 	c := e.checker("mask a rank")
 	if c.maskable(e); rank < 0 || rank >= e.team.Size() || rank == e.team.Rank() {

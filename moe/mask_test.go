@@ -390,6 +390,66 @@ func TestMaskSkipsARankThatFails(t *testing.T) {
 	})
 }
 
+// In a failed world, rank 1 refuses a layer and goes on to the next. Rank 0 must not take that for the first.
+func TestMaskSkipsARankThatRefusesAlone(t *testing.T) {
+	ranktest.OnDevicesAtOnce(t, func(t *testing.T, d ranktest.Device) {
+		var all crew
+		all.run(t, d, 3, func(ctx context.Context, world *plait.World) error {
+			defer all.meet("done", 3)
+			s, err := newServer(ctx, world, 16)
+			if err != nil {
+				return err
+			}
+			refuse := func() {
+				_, err := s.ex.Dispatch(ctx, s.route, moe.Tokens{})
+				ranktest.Want(t, err, plait.ErrInvalid, "Tokens.Rows")
+			}
+			refuse() // as all do, and so go on
+			err = s.step(ctx, 0, nil)
+			if all.meet("stepped", 3); err != nil || s.team.Rank() == 2 {
+				world.Abort(errors.New("on purpose"))
+				return err
+			}
+			if err := s.step(ctx, 1, nil); err != nil {
+				return err
+			}
+			if s.team.Rank() == 1 {
+				refuse()
+				ranktest.Want(t, s.step(ctx, 3, nil), plait.ErrInvalid, "Tokens.Rows")
+				return nil
+			}
+			if err = s.step(ctx, 2, nil); err == nil && !slices.Equal(s.ex.Masked(), []int{1, 2}) {
+				err = fmt.Errorf("masked ranks %v", s.ex.Masked())
+			}
+			return err
+		})
+	})
+}
+
+// Nothing says when the rows of a call that is never received have landed.
+func TestMaskableExchangeKeepsMemoryThatAWireMayWrite(t *testing.T) {
+	d := ranktest.Device{Config: plait.Config{Device: "host", Transport: "tcp", Islands: 2, Timeout: time.Minute}, Wire: ranktest.Shuffled}
+	d.Run(t, 2, func(ctx context.Context, world *plait.World) error {
+		for _, unreceived := range []bool{false, true} {
+			s, err := newServer(ctx, world, 1024)
+			if err != nil {
+				return err
+			}
+			before, _ := s.team.HeapUsage()
+			if unreceived && s.team.Rank() == 0 {
+				_, err = s.ex.SendDispatch(ctx, s.route, moe.Tokens{Rows: s.tokens})
+			}
+			if err := errors.Join(err, s.ex.Close(ctx)); err != nil {
+				return err
+			}
+			if after, _ := s.team.HeapUsage(); (after == before) != unreceived {
+				t.Errorf("with an unreceived call %v, the heap had %d bytes before Close and %d after", unreceived, before, after)
+			}
+		}
+		return nil
+	})
+}
+
 func TestMaskCalls(t *testing.T) {
 	ranktest.OnDevicesAtOnce(t, func(t *testing.T, d ranktest.Device) {
 		var all crew

@@ -123,12 +123,12 @@ func (t *team) refusal(op, format string, args ...any) *fault.Error {
 
 // refuse takes the place of a collective call. It needs mu.
 func (t *team) refuse(op, format string, args ...any) error {
-	c := t.core()
-	if err := c.Enter(t.job.ctx, op); err != nil {
+	c, refusal := t.core(), t.refusal(op, format, args...)
+	if err := c.EnterToRefuse(t.job.ctx, refusal); err != nil {
 		return err
 	}
 	defer c.Leave()
-	return c.Refuse(t.job.ctx, op, t.refusal(op, format, args...))
+	return c.Refuse(t.job.ctx, op, refusal)
 }
 
 // follow needs mu.
@@ -273,7 +273,7 @@ func plaitRefuse(handle C.plait_team, op, why *C.char, stream C.uintptr_t) C.pla
 		calls := t.enter()
 		err := t.follow(stream)
 		if err == nil {
-			err = c.Enter(t.job.ctx, refusal.Op)
+			err = c.EnterToRefuse(t.job.ctx, refusal)
 		}
 		if err != nil {
 			t.leave(calls)

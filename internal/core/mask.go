@@ -63,6 +63,12 @@ func (t *Team) newMask(ctx context.Context, op string) error {
 		m.args.Places[rank], m.header.Members[rank] = int16(place), t.header.Members[t.rank]
 	}
 	t.mask = m
+	t.OnClose(func() error { // for the lifeline, which other teams share
+		for rank := range t.Size() {
+			m.setAsked(rank, 0)
+		}
+		return nil
+	})
 	return nil
 }
 
@@ -110,7 +116,8 @@ func (m *Mask) Args() device.Mask { return m.args }
 func (m *Mask) Alloc(ctx context.Context, op string, size int) (heap.Block, error) {
 	t, d := m.team, m.team.world.device
 	if size == 0 || t.world.Err() == nil && m.Ranks() == nil {
-		if block, err := t.Alloc(ctx, op, heap.Local, size, heap.Align); err == nil || t.world.Err() == nil || ctx.Err() != nil {
+		// A heap that has failed meanwhile may give out the blocks of a closed team, to which peers still write.
+		if block, err := t.Alloc(ctx, op, heap.Local, size, heap.Align); size == 0 || t.world.Err() == nil || ctx.Err() != nil {
 			return block, err
 		}
 	}
@@ -129,14 +136,15 @@ func (m *Mask) Alloc(ctx context.Context, op string, size int) (heap.Block, erro
 	return heap.Block{Offset: offset, Size: size}, nil
 }
 
-// Free is FreeSymmetric for a block of lanes. It leaves the block to the world if a wire may still write there.
-func (m *Mask) Free(ctx context.Context, op string, block heap.Block) error {
+// Free is FreeSymmetric for a block of lanes. It leaves the block to the world if a wire may still write there,
+// which is so unless all ranks have received all calls, from all peers.
+func (m *Mask) Free(ctx context.Context, op string, block heap.Block, received bool) error {
 	t := m.team
 	if t.span != nil && t.heap.Live(block) {
 		if err := t.Sync(ctx, op); err != nil {
 			return err
 		}
-		if parted, err := Gather(ctx, t, op, m.Ranks() != nil); err != nil || slices.Contains(parted, true) {
+		if parted, err := Gather(ctx, t, op, m.Ranks() != nil || !received); err != nil || slices.Contains(parted, true) {
 			return err
 		}
 	}
@@ -160,6 +168,14 @@ func (m *Mask) Enter(ctx context.Context, op string) error {
 		t.Leave()
 	}
 	return err
+}
+
+// refused has this rank quit unless all are known to have refused a call: its next would otherwise meet
+// the one that they are in. It works on a nil mask too.
+func (m *Mask) refused(why *fault.Error) {
+	if m != nil && m.team.world.Err() != nil && m.team.Eager(why.Op) == nil {
+		_ = m.team.world.failAndQuit(why) // later calls return that
+	}
 }
 
 // Run queues the call of a lane.
@@ -198,6 +214,18 @@ func (m *Mask) failure(ctx context.Context) error {
 	return t.world.failAndQuit(fault.From("", t.Label(status.Explain(t.rank, t.world.timeout))))
 }
 
+// drain is Team.drain for a queue in which each call may wait out a rank, for twice the timeout, and then go on.
+func (m *Mask) drain(ctx context.Context, op string) error {
+	t := m.team
+	for {
+		partials := atomic.LoadUint64(&m.roll.Partials)
+		err := t.drain(ctx, op, t.patience()+t.world.timeout)
+		if !errors.Is(err, fault.ErrTimeout) || atomic.LoadUint64(&m.roll.Partials) == partials {
+			return err
+		}
+	}
+}
+
 // withRoll calls use unless the world has freed the roll. Any goroutine may call it.
 func (m *Mask) withRoll(use func(*device.Roll)) {
 	w := m.team.world
@@ -221,8 +249,14 @@ func (m *Mask) Ranks() (ranks []int) {
 }
 
 // Ask has the next roll call mask a peer, or the one that is waiting for it. Any goroutine may call it.
-func (m *Mask) Ask(rank int) {
-	m.withRoll(func(roll *device.Roll) { atomic.StoreUint32(&roll.Asked[rank], 1) })
+func (m *Mask) Ask(rank int) { m.setAsked(rank, 1) }
+
+// setAsked also tells the lifeline, in which a call may wait before its roll call.
+func (m *Mask) setAsked(rank int, asked uint32) {
+	m.withRoll(func(roll *device.Roll) {
+		was := atomic.SwapUint32(&roll.Asked[rank], asked)
+		m.team.world.lifeline.Load().unwant(m.team.members[rank], int(asked)-int(was))
+	})
 }
 
 // TakeBack undoes Ask, unless a call has gone without the rank. If there is anything to undo, it waits for queued work.
@@ -237,7 +271,7 @@ func (m *Mask) TakeBack(ctx context.Context, op string, rank int) error {
 		return t.Label(fault.New(op, fault.ErrInvalid, "calls of rank %d have gone without rank %d, which cannot come back into them", t.rank, rank).
 			Blame(rank).Advise("shrink the world, or join a new one"))
 	}
-	atomic.StoreUint32(&m.roll.Asked[rank], 0)
+	m.setAsked(rank, 0)
 	return nil
 }
 

@@ -264,5 +264,16 @@ func (t *Team) Refuse(ctx context.Context, op string, why error) error {
 	if t.world.Err() == nil && t.runBarrier(ctx) == nil {
 		_ = t.Sync(ctx, op) // later calls return any failure
 	}
+	t.mask.refused(t.refusal)
 	return t.refusal
+}
+
+// EnterToRefuse is Enter for a call that only refuses. If that fails, masked calls still go by the refusal.
+func (t *Team) EnterToRefuse(ctx context.Context, why *fault.Error) error {
+	err := t.Enter(ctx, why.Op)
+	if err != nil && t.EnterLocal(why.Op) == nil {
+		t.mask.refused(fault.From("", t.Label(why)))
+		t.Leave()
+	}
+	return err
 }

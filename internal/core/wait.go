@@ -89,7 +89,13 @@ func (t *Team) Sync(ctx context.Context, op string) error {
 	if err := t.Eager(op); err != nil {
 		return err
 	}
-	if err := t.drain(ctx, op, t.patience()); err != nil {
+	var err error
+	if t.mask != nil {
+		err = t.mask.drain(ctx, op)
+	} else {
+		err = t.drain(ctx, op, t.patience())
+	}
+	if err != nil {
 		return t.Fail(op, err)
 	}
 	if err := t.span.Fence(ctx, op); err != nil {
