@@ -26,6 +26,8 @@ const (
 	lossy   kind = "loss"  // its host's link is, for a while
 	closed  kind = "close" // another goroutine closes its world
 	absent  kind = "absent"
+
+	overslept kind = "sleep" // it is stopped, and continued once a peer has masked it
 )
 
 func (k kind) harmless() bool { return k == paused || k == lossy }
@@ -39,11 +41,14 @@ type fault struct {
 	Hosts   ranktest.Shape // nil for this one
 	Timeout time.Duration
 
+	Maskable bool // the job decodes through the fault, and shrinks
+	Large    bool // its steps can fill sockets, and outgrow a new heap
+
 	Victim int
 	Phase  phase
 	Call   int           // of that phase, from 0
 	Delay  time.Duration // into the call; if it returns sooner, the fault comes then
-	Lasts  time.Duration // if it is harmless
+	Lasts  time.Duration // if it is harmless, or beyond the masking of one that oversleeps
 	Loss   float64
 }
 
@@ -53,23 +58,20 @@ const shortTimeout, hangsAfter, longTimeout = 2 * time.Second, 45 * time.Second,
 // drawFault takes kinds and phases in turn, so that a few consecutive seeds have all of each.
 func drawFault(seed uint64, mostRanks int, kinds ...kind) *fault {
 	random := rand.New(rand.NewPCG(seed, 0))
-	between := func(least, most time.Duration) time.Duration {
-		return time.Duration(float64(least) * math.Pow(float64(most/least), random.Float64()))
-	}
 	p := phases[seed%uint64(len(phases))]
 	f := &fault{
 		Seed: seed, Kind: kinds[seed%uint64(len(kinds))], Ranks: 2 + random.IntN(mostRanks-1), Islands: 1, Timeout: longTimeout,
-		Phase: p.phase, Call: random.IntN(p.calls), Delay: between(2*time.Microsecond, time.Millisecond),
+		Phase: p.phase, Call: random.IntN(p.calls), Delay: between(random, 2*time.Microsecond, time.Millisecond),
 	}
 	f.Victim = random.IntN(f.Ranks)
 	if f.Phase == joining {
-		f.Delay = between(200*time.Microsecond, 20*time.Millisecond)
+		f.Delay = between(random, 200*time.Microsecond, 20*time.Millisecond)
 	}
 	switch f.Kind {
 	case paused:
-		f.Lasts = between(time.Millisecond, 1500*time.Millisecond)
+		f.Lasts = between(random, time.Millisecond, 1500*time.Millisecond)
 	case lossy:
-		f.Lasts, f.Loss = between(100*time.Millisecond, time.Second), pick(random, 0.02, 0.1, 0.3, 1)
+		f.Lasts, f.Loss = between(random, 100*time.Millisecond, time.Second), pick(random, 0.02, 0.1, 0.3, 1)
 	case cut:
 		f.Loss = 1
 	}
@@ -87,10 +89,14 @@ func drawFault(seed uint64, mostRanks int, kinds ...kind) *fault {
 	return f
 }
 
+func between(random *rand.Rand, least, most time.Duration) time.Duration {
+	return time.Duration(float64(least) * math.Pow(float64(most/least), random.Float64()))
+}
+
 // silent reports whether the others may learn of the fault only by their timeout. A rank that dies
 // before it has met them looks like one that is slow to start.
 func (f *fault) silent() bool {
-	return f.Kind == stopped || f.Kind == cut || f.Kind == absent || f.Kind == killed && f.Phase == joining
+	return f.Kind == stopped || f.Kind == overslept || f.Kind == cut || f.Kind == absent || f.Kind == killed && f.Phase == joining
 }
 
 // limit returns how soon all survivors fail. After a timeout they ask who is late, and Join also says goodbye.
@@ -131,6 +137,7 @@ type outcome struct {
 	Op, Kind      string // of Plait's error; any other is a wrong result
 	Blamed        []int
 	Broken        []string // promises about Close
+	served
 }
 
 // work is a rank's job. The victim makes the chosen call through strike, which gets a nil world in Join.
@@ -149,7 +156,9 @@ func (f *fault) work(ctx context.Context, config plait.Config, largest, rank int
 	}
 	config.Timeout = f.Timeout
 	err := w.around(joining, func() (err error) { w.world, err = plait.Join(ctx, config); return err })
-	if err == nil {
+	if err == nil && f.Maskable {
+		err = f.serve(ctx, w, &o.served)
+	} else if err == nil {
 		_ = w.round(ctx, f.Seed) // it stays in w
 		w.call(ctx, collecting, w.world.Team(), func() error { return w.world.Team().Barrier(ctx) })
 		err = w.err
@@ -186,6 +195,9 @@ func (f *fault) judge(rank int, r result) (broken []string) {
 	broken = o.Broken
 	want(o.Closed.Sub(o.Ended) < 4*time.Second+loaded, "Close took %v", o.Closed.Sub(o.Ended))
 	switch {
+	case f.Maskable:
+		f.judgeMasked(rank, r, want)
+		return broken
 	case o.Error == "":
 		// A victim that is closing something may have done its part, but the last barrier needs it.
 		want(f.Kind.harmless() || f.Phase == leaving, "it finished without the victim")

@@ -20,6 +20,11 @@ import (
 const jobsAtOnce = 4
 
 func TestFaults(t *testing.T) {
+	makeFaults(t, 12, func(seed uint64) *fault { return drawFault(seed, 6, killed, stopped, paused, killed, cut, lossy) })
+}
+
+// makeFaults makes a sample of so many faults in processes, or as many as the flag says.
+func makeFaults(t *testing.T, sample int, draw func(seed uint64) *fault) {
 	skipUnderRace(t)
 	t.Parallel()
 	var (
@@ -27,8 +32,8 @@ func TestFaults(t *testing.T) {
 		tally tally
 	)
 	turns := make(chan struct{}, jobsAtOnce)
-	for i := range uint64(cmp.Or(*faults, 12)) {
-		f := drawFault(*firstSeed+i, 6, killed, stopped, paused, killed, cut, lossy)
+	for i := range uint64(cmp.Or(*faults, sample)) {
+		f := draw(*firstSeed + i)
 		turns <- struct{}{}
 		all.Go(func() {
 			defer func() { <-turns }()
@@ -122,5 +127,5 @@ func (f *fault) act(t *testing.T, victim *process, network *ranktest.Network) ti
 }
 
 func (f *fault) survives(rank int) bool {
-	return rank != f.Victim || f.Kind.harmless() || f.Kind == cut
+	return rank != f.Victim || f.Kind.harmless() || f.Kind == cut || f.Kind == overslept
 }

@@ -24,7 +24,7 @@ type result struct {
 type tally struct {
 	mu     sync.Mutex
 	counts map[kind]map[phase][2]int // passed, and made
-	delays map[kind][]time.Duration  // until a survivor's error
+	delays map[kind][]time.Duration  // until a survivor's error, or its mask
 	late   int
 }
 
@@ -51,7 +51,10 @@ func (y *tally) add(t *testing.T, f *fault, run func(*testing.T) result) {
 			t.Errorf("rank %d: %s", rank, broken)
 		}
 		fmt.Fprintf(&story, "\nrank %d, in %s after %v: %s", rank, o.Phase, o.Ended.Sub(r.struck).Round(time.Millisecond), cmp.Or(o.Error, "finished"))
-		if o.Error != "" && (f.Kind != killed || !f.silent()) {
+		if o.Masked != nil {
+			fmt.Fprintf(&story, "; it masked %v after %v", o.Masked, o.MaskedAt.Sub(r.struck).Round(time.Millisecond))
+			delays = append(delays, o.MaskedAt.Sub(r.struck))
+		} else if o.Error != "" && (f.Kind != killed || !f.silent()) {
 			delays = append(delays, o.Ended.Sub(r.struck))
 		}
 	}
@@ -92,6 +95,9 @@ func (y *tally) String() string {
 		text += fmt.Sprintf("%9s", k)
 	}
 	for _, p := range phases {
+		if !slices.ContainsFunc(kinds, func(k kind) bool { return y.counts[k][p.phase][1] > 0 }) {
+			continue
+		}
 		text += fmt.Sprintf("\n%-14s", p.phase)
 		for _, k := range kinds {
 			text += fmt.Sprintf("%9s", fmt.Sprint(y.counts[k][p.phase][0], "/", y.counts[k][p.phase][1]))
@@ -102,7 +108,7 @@ func (y *tally) String() string {
 			at := func(percent int) time.Duration {
 				return delays[(len(delays)-1)*percent/100].Round(100 * time.Microsecond)
 			}
-			text += fmt.Sprintf("\nfrom %s to a survivor's error: median %v, 99%% %v, most %v, of %d", k, at(50), at(99), at(100), len(delays))
+			text += fmt.Sprintf("\nfrom %s to a survivor's error or mask: median %v, 99%% %v, most %v, of %d", k, at(50), at(99), at(100), len(delays))
 		}
 	}
 	return text

@@ -28,8 +28,9 @@ const (
 	collecting    phase = "collective"
 	accessing     phase = "one-sided"
 	splitting     phase = "split"
-	closing       phase = "close" // of a buffer, an exchange, a group or a team
-	leaving       phase = "leave" // World.Close
+	closing       phase = "close"  // of a buffer, an exchange, a group or a team
+	leaving       phase = "leave"  // World.Close
+	shrinking     phase = "shrink" // no fault is aimed at it
 )
 
 // phases has the fewest calls of each phase that a rank makes in a job of one round.
@@ -216,13 +217,20 @@ func (w *worker) drawLayer(fixed bool) *moecheck.Case {
 		Seed: random.Uint64(), Spec: spec, Index: plait.Int32, Rows: moecheck.Format{Type: plait.BF16, Cols: spec.Hidden},
 		Quantize: pick(random, 0, 0, moe.ScalePlain), Weights: true, Results: plait.BF16, Weighted: spec.Layout != moe.ByRank,
 	}
-	for range ranks {
+	w.drawRouting(c)
+	return c
+}
+
+// drawRouting draws each rank's choices, and how it makes its calls.
+func (w *worker) drawRouting(c *moecheck.Case) {
+	random, spec, fixed := w.random, c.Spec, c.Spec.Fixed
+	c.Choices, c.Ordinary, c.InPlace, c.Split = nil, nil, nil, nil
+	for range w.world.Team().Size() {
 		c.Choices = append(c.Choices, moecheck.Skewed(random, pick(random, spec.MaxTokens, random.IntN(spec.MaxTokens+1)), spec.Experts, spec.TopK))
 		// Freeing a GPU's ordinary memory would wait for the kernels of the other ranks.
 		c.Ordinary = append(c.Ordinary, random.IntN(4) == 0 && !w.world.Device().GPU)
 		c.InPlace, c.Split = append(c.InPlace, random.IntN(2) == 0 && fixed), append(c.Split, random.IntN(2) == 0 && fixed)
 	}
-	return c
 }
 
 // exchange makes an exchange, and dispatches and combines two layers, so that the second cannot pass on
