@@ -122,7 +122,11 @@ func (l *lifeline) shut(w *World, limit time.Duration) error {
 	if l == nil {
 		return nil
 	}
-	defer time.AfterFunc(network.DrainWait, l.cut).Stop()
+	// Peers that owe a silent rank nothing are already in Shrink, and leave out one that comes late.
+	for _, rank := range w.maskedByAll() {
+		l.left(rank)
+	}
+	defer time.AfterFunc(min(network.DrainWait, l.net.Timeout), l.cut).Stop()
 	if l.gate != nil {
 		return l.gate.shut(w, limit)
 	}

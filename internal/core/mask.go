@@ -360,6 +360,21 @@ func (w *World) lose(rank int) {
 	}
 }
 
+// maskedByAll returns the ranks that no team's masked calls still send to.
+func (w *World) maskedByAll() (ranks []int) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	for rank := range w.ranks {
+		if !slices.ContainsFunc(w.masks, func(m *Mask) bool {
+			index := slices.Index(m.team.members, rank)
+			return index >= 0 && atomic.LoadUint32(&m.roll.Masked[index]) == 0
+		}) {
+			ranks = append(ranks, rank)
+		}
+	}
+	return ranks
+}
+
 // closeMasks comes once no call or kernel runs. What it returns frees their memory on the device.
 func (w *World) closeMasks() (leftover func() error, err error) {
 	w.mu.Lock()

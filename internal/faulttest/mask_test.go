@@ -16,7 +16,7 @@ import (
 	"github.com/plait-comm/plait/moe"
 )
 
-func TestMaskedFaults(t *testing.T) { makeFaults(t, 5, drawMaskedFault) }
+func TestMaskedFaults(t *testing.T) { makeFaults(t, 7, drawMaskedFault) }
 
 const decodeSteps = 12
 
