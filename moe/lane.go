@@ -45,7 +45,7 @@ func (r *reserve) get(ctx context.Context, e *Exchange, op string, size int) (he
 	var block heap.Block
 	var err error
 	if e.mask != nil {
-		block, err = e.mask.Alloc(ctx, op, size)
+		block, err = e.mask.Alloc(op, size)
 	} else {
 		block, err = e.team.Alloc(ctx, op, heap.Local, size, heap.Align)
 	}
@@ -177,7 +177,12 @@ func (e *Exchange) Receive(ctx context.Context, route Route) error {
 func (e *Exchange) freeLanes() {
 	for _, l := range e.lanes {
 		for _, block := range slices.Concat(l.batch, l.results) {
-			e.team.Heap().Free(block)
+			if e.mask != nil {
+				e.mask.Release(block)
+			} else {
+				e.team.Heap().Free(block)
+			}
 		}
+		l.batch, l.results = nil, nil
 	}
 }

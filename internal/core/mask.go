@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"slices"
+	"sync"
 	"sync/atomic"
 	"unsafe"
 
@@ -28,6 +29,7 @@ type Mask struct {
 	reported uint64 // of Roll.Partials
 	lane     device.MaskedLane
 	copying  device.CopyMask
+	beside   map[int]func() error // by offset, what frees each block from Alloc
 }
 
 // Mask returns the team's mask, ready for lanes in a symmetric block. It is collective.
@@ -47,7 +49,7 @@ func (t *Team) newMask(ctx context.Context, op string) error {
 	if err != nil {
 		return err
 	}
-	m := &Mask{team: t, header: t.header}
+	m := &Mask{team: t, header: t.header, beside: map[int]func() error{}}
 	if err = t.Agree(ctx, op, m.open(ctx, op)); err == nil {
 		err = t.Agree(ctx, op, m.connect(ctx, block))
 	}
@@ -111,15 +113,12 @@ func (m *Mask) Reach() device.Reach { return m.reach }
 // Args returns the part of a lane's device.Mask that is the team's.
 func (m *Mask) Args() device.Mask { return m.args }
 
-// Alloc is Team.Alloc for memory that no peer touches. A heap grows only with all its island, so once a rank may be
-// lost this maps memory beside it, until the team closes. The block's offset then only leads this rank there.
-func (m *Mask) Alloc(ctx context.Context, op string, size int) (heap.Block, error) {
+// Alloc is Team.Alloc for memory that no peer touches. A heap grows only with all its island, where a rank may have
+// stopped unnoticed, so this maps memory beside it. The block's offset only leads this rank there.
+func (m *Mask) Alloc(op string, size int) (heap.Block, error) {
 	t, d := m.team, m.team.world.device
-	if size == 0 || t.world.Err() == nil && m.Ranks() == nil {
-		// A heap that has failed meanwhile may give out the blocks of a closed team, to which peers still write.
-		if block, err := t.Alloc(ctx, op, heap.Local, size, heap.Align); size == 0 || t.world.Err() == nil || ctx.Err() != nil {
-			return block, err
-		}
+	if size == 0 {
+		return heap.Block{}, nil
 	}
 	size = (size + device.Granule - 1) &^ (device.Granule - 1)
 	at, err := d.Reserve(size)
@@ -131,9 +130,16 @@ func (m *Mask) Alloc(ctx context.Context, op string, size int) (heap.Block, erro
 		return heap.Block{}, fault.From(op, errors.Join(err, d.Unreserve(at, size)))
 	}
 	_ = unix.Close(fd) // nobody has used it
-	t.OnClose(func() error { return errors.Join(d.Unmap(at, size), d.Unreserve(at, size)) })
 	offset, _ := t.heap.Offset(at, size)
+	m.beside[offset] = sync.OnceValue(func() error { return errors.Join(d.Unmap(at, size), d.Unreserve(at, size)) })
+	t.OnClose(m.beside[offset])
 	return heap.Block{Offset: offset, Size: size}, nil
+}
+
+// Release frees a block from Alloc that no work uses. The team's Close returns any error.
+func (m *Mask) Release(block heap.Block) {
+	_ = m.beside[block.Offset]()
+	delete(m.beside, block.Offset)
 }
 
 // Free is FreeSymmetric for a block of lanes. It leaves the block to the world if a wire may still write there,
