@@ -50,7 +50,9 @@ func onWires(t *testing.T, begin func(*testing.T), test func(t *testing.T, d Dev
 					testenv.Missing(t, "fabric", err.Error())
 				}
 			}
-			begin(t)
+			if w[0] != "verbs-fabric" { // which patches munmap as it opens, and so would crash a test that is inside that
+				begin(t)
+			}
 			test(t, d)
 		})
 	}
