@@ -164,6 +164,35 @@ func TestListenerMustProveItself(t *testing.T) {
 	})
 }
 
+// The dialer's meeting ends just as the listener takes it for a peer. It must then be able to say why it leaves.
+func TestAHandshakeThatHasSentItsProofIsFinished(t *testing.T) {
+	job := Job{ID: NewID(), Ranks: 2}
+	address := job.ID.address(hostID{}, 0)
+	listener, err := net.Listen("unix", address)
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer listener.Close()
+	ctx, adjourn := context.WithCancel(t.Context())
+	defer adjourn()
+	admit := func(contact) bool { adjourn(); return true }
+	each(2, func(rank int) {
+		open, h, ctx := listener.Accept, handshake{job: job, own: contact{Rank: uint16(rank)}, user: os.Geteuid()}, ctx
+		if rank == 0 {
+			h.admit, ctx = admit, t.Context()
+		} else {
+			open = func() (net.Conn, error) { return net.Dial("unix", address) }
+		}
+		conn, err := open()
+		if must(t, err); err == nil {
+			defer conn.Close()
+			must(t, errorOf(h.run(ctx, conn)))
+			must(t, errorOf(conn.Write([]byte{1})))
+			must(t, errorOf(conn.Read([]byte{0})))
+		}
+	})
+}
+
 func BenchmarkConnect8(b *testing.B) {
 	for b.Loop() {
 		id := NewID()

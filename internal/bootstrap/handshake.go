@@ -10,6 +10,7 @@ import (
 	"fmt"
 	"io"
 	"net"
+	"sync/atomic"
 	"time"
 
 	"github.com/plait-comm/plait/internal/sys/sockopt"
@@ -59,15 +60,40 @@ func (h handshake) run(ctx context.Context, conn net.Conn) (hello, error) {
 			defer done()
 		}
 	}
-	stop := context.AfterFunc(ctx, func() { _ = conn.SetDeadline(time.Now()) })
-	theirs, err := h.exchange(conn)
-	if !stop() {
+	// An end that has sent its proof may be a peer to the other, which would take it for dead if it only closed.
+	// So it gets time to finish, and can then say why it leaves.
+	var proving atomic.Bool
+	limited := make(chan struct{})
+	stop := context.AfterFunc(ctx, func() {
+		defer close(limited)
+		deadline := time.Now()
+		if proving.Load() {
+			deadline = deadline.Add(announceGrace)
+		}
+		_ = conn.SetDeadline(deadline)
+	})
+	theirs, err := h.exchange(conn, func() error {
+		proving.Store(true)
+		return ctx.Err()
+	})
+	if stop() {
+		return theirs, err
+	}
+	if <-limited; err != nil {
 		return hello{}, ctx.Err()
 	}
-	return theirs, err
+	return theirs, conn.SetDeadline(time.Time{})
 }
 
-func (h handshake) exchange(conn io.ReadWriter) (theirs hello, err error) {
+// exchange sends its proof only if mayProve returns nil.
+func (h handshake) exchange(conn io.ReadWriter, mayProve func() error) (theirs hello, err error) {
+	prove := func(proof []byte) error {
+		err := mayProve()
+		if err == nil {
+			_, err = conn.Write(proof)
+		}
+		return err
+	}
 	ours := hello{Contact: h.own, Ranks: uint16(h.job.Ranks)}
 	rand.Read(ours.Nonce[:])
 	if err := binary.Write(conn, binary.LittleEndian, ours); err != nil {
@@ -83,7 +109,7 @@ func (h handshake) exchange(conn io.ReadWriter) (theirs hello, err error) {
 		return theirs, errors.New("the other end sent a malformed hello")
 	}
 	if h.admit == nil {
-		if _, err := conn.Write(h.proof("dialer", ours, theirs)); err != nil {
+		if err := prove(h.proof("dialer", ours, theirs)); err != nil {
 			return theirs, err
 		}
 		return theirs, expectProof(conn, h.proof("listener", ours, theirs))
@@ -94,8 +120,7 @@ func (h handshake) exchange(conn io.ReadWriter) (theirs hello, err error) {
 	if !h.admit(theirs.Contact) {
 		return theirs, fmt.Errorf("rank %d is not expected", theirs.Contact.Rank)
 	}
-	_, err = conn.Write(h.proof("listener", theirs, ours))
-	return theirs, err
+	return theirs, prove(h.proof("listener", theirs, ours))
 }
 
 // proof covers the role, so that neither end can echo the other's.

@@ -28,7 +28,7 @@ func FuzzPeer(f *testing.F) {
 				io.Reader
 				io.Writer
 			}{bytes.NewReader(data), io.Discard}
-			if theirs, err := (handshake{job: job, admit: admit}).exchange(stranger); err == nil {
+			if theirs, err := (handshake{job: job, admit: admit}).exchange(stranger, t.Context().Err); err == nil {
 				t.Errorf("%+v got in", theirs)
 			}
 		}

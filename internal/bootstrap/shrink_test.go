@@ -387,7 +387,7 @@ func TestSignpostTellsOnlyMembers(t *testing.T) {
 		if err != nil {
 			t.Fatal(err)
 		}
-		if _, err := (handshake{job: Job{ID: NewID(), Ranks: 2}}).exchange(conn); !errors.Is(err, io.EOF) {
+		if _, err := (handshake{job: Job{ID: NewID(), Ranks: 2}}).exchange(conn, t.Context().Err); !errors.Is(err, io.EOF) {
 			t.Errorf("over %s, a rank of another job got %v", network, err)
 		}
 		must(t, conn.Close())
