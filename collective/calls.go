@@ -107,13 +107,16 @@ func (g *Group) do(ctx context.Context, c *call) error {
 		return err
 	}
 	defer g.team.Leave()
+	if k := g.recent.find(c); k != nil {
+		return g.startSmall(ctx, c, k, 1)
+	}
 	if err := g.cut(c); err != nil {
 		return g.team.Refuse(ctx, op, err)
 	}
 	return g.run(ctx, c)
 }
 
-// cut checks a call, and cuts its tensors into parts.
+// cut checks a call, and cuts its tensors into parts. What it reads of a plain call belongs in a form.
 func (g *Group) cut(c *call) error {
 	k, ranks, rank := &g.large, g.team.Size(), g.team.Rank()
 	v := check.Call{Team: g.team, Op: c.op.String()}

@@ -20,6 +20,7 @@ func (g *Group) Shrink() {
 		b.early.unit, b.ring.unit = min(b.early.unit, 1<<10), min(b.ring.unit, 4<<10)
 	}
 	p := &g.plan
+	g.recent = recent{}
 	p.smallBytes, p.oneTripBytes, p.channelBytes = min(p.smallBytes, 16<<10), 1<<10, 1<<10
 	p.unit, p.stepUnits = device.GPUUnit, min(p.stepUnits, 2)
 }

@@ -43,8 +43,9 @@ type Group struct {
 	regions   []*Registration // by number; 0 stands for the heap
 	processes *int32          // the ranks' process IDs, if reading from them is the faster way
 	// Kernel arguments, kept here so that calls allocate nothing.
-	small device.SmallCollective
-	large device.Collective
+	small  device.SmallCollective
+	large  device.Collective
+	recent recent
 	// Where the current call's tensors are cut. Within an island, these are in large.
 	sends, receives []uint32
 }

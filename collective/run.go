@@ -11,7 +11,7 @@ import (
 
 // run starts the kernel of a call that is cut. The choice of kernel and of its channels
 // rests only on what all ranks agree on.
-func (g *Group) run(ctx context.Context, c *call) (err error) {
+func (g *Group) run(ctx context.Context, c *call) error {
 	if g.bridge != nil {
 		return g.cross(ctx, c)
 	}
@@ -39,16 +39,18 @@ func (g *Group) run(ctx context.Context, c *call) (err error) {
 		part = whole
 	}
 	if c.agreed.Elements >= 0 && part*ranks <= g.plan.smallBytes {
-		err = g.runSmall(ctx, c, &operands, part, uncut)
-	} else {
-		err = g.runLarge(ctx, c, &operands, longest)
+		return g.runSmall(ctx, c, &operands, part, uncut)
 	}
-	g.small.Src, g.small.Dst, k.Src, k.Dst = nil, nil, nil, nil // the caller's memory may be collected
+	err := g.runLarge(ctx, c, &operands, longest)
+	k.Src, k.Dst = nil, nil // the caller's memory may be collected
 	return err
 }
 
 func (g *Group) runSmall(ctx context.Context, c *call, operands *device.Operands, longest int, uncut bool) error {
 	k, cuts, ranks, rank := &g.small, &g.large, int32(g.team.Size()), int32(g.team.Rank())
+	if !g.team.OnGPU() && c.plain() {
+		k = g.recent.add(c)
+	}
 	k.Operands, k.Message.Call = *operands, c.agreed
 	k.Scratch, k.SrcBytes, k.Twice = k.Mailboxes, int32(check.Bytes(c.src)), 0
 	all := device.Part{Bytes: k.SrcBytes}
@@ -73,11 +75,18 @@ func (g *Group) runSmall(ctx context.Context, c *call, operands *device.Operands
 		k.Sends[peer], k.Receives[peer] = send, receive
 	}
 	if !g.team.OnGPU() {
-		return g.team.Run(ctx, k, 1)
+		return g.startSmall(ctx, c, k, 1)
 	}
 	piece := pieceOf(longest, g.plan.channels)
 	k.PieceShift = int32(bits.TrailingZeros(uint(piece)))
-	return g.team.Run(ctx, k, max(1, ceilDiv(longest, piece*device.PacketPayload)))
+	return g.startSmall(ctx, c, k, max(1, ceilDiv(longest, piece*device.PacketPayload)))
+}
+
+func (g *Group) startSmall(ctx context.Context, c *call, k *device.SmallCollective, channels int) error {
+	k.Src, k.Dst = c.src.Pointer(), c.dst.Pointer()
+	err := g.team.Run(ctx, k, channels)
+	k.Src, k.Dst = nil, nil // the caller's memory may be collected
+	return err
 }
 
 func (g *Group) runLarge(ctx context.Context, c *call, operands *device.Operands, longest int) error {

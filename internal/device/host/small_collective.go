@@ -8,39 +8,49 @@ import (
 )
 
 func (c *channel) smallCollective(k *device.SmallCollective) {
-	defer c.dropOperands()
-	own := k.Sends[k.Rank]
+	own, kept := &k.Sends[k.Rank], &k.Receives[k.Rank]
 	copies := k.Scratch + int64(c.inbox(k.Rank, k.Rank).Counter.Sent%2)*int64(k.Capacity)
 	// No peer reads this rank's own part, unless all get the same.
-	skip := own
-	if own == k.Sends[c.peerAfter(0)] {
-		skip.Bytes = 0
+	var before, after int32
+	if next := &k.Sends[c.peerAfter(0)]; own.Begin != next.Begin || own.Bytes != next.Bytes {
+		before, after = own.Begin, own.Begin+own.Bytes
 	}
-	for _, run := range [...][2]int32{{0, skip.Begin}, {skip.Begin + skip.Bytes, k.SrcBytes}} {
-		if run[0] < run[1] {
-			move(k.At(k.Rank, copies+int64(run[0])), unsafe.Add(k.Src, run[0]), int(run[1]-run[0]), false)
-		}
+	if before > 0 {
+		move(k.At(k.Rank, copies), k.Src, int(before), false)
+	}
+	if after < k.SrcBytes {
+		move(k.At(k.Rank, copies+int64(after)), unsafe.Add(k.Src, after), int(k.SrcBytes-after), false)
 	}
 	c.announce()
-	defer c.rouse()
-	if kept := k.Receives[k.Rank]; k.Reduction == 0 && kept.Bytes > 0 {
-		move(unsafe.Add(k.Dst, kept.Begin), unsafe.Add(k.Src, own.Begin), int(kept.Bytes), false)
+	if k.Reduction == 0 && kept.Bytes > 0 {
+		deliver(k, kept, unsafe.Add(k.Src, own.Begin))
 	}
-	if !c.arrive() || !c.agrees() {
-		return
-	}
-	c.sources = c.sources[:0]
-	for peer := range k.Ranks {
-		c.sources = append(c.sources, k.At(peer, copies+int64(own.Begin)))
-	}
-	if k.Reduction != 0 && own.Bytes > 0 {
-		c.sources[k.Rank] = unsafe.Add(k.Src, own.Begin)
-		c.targets = append(c.targets[:0], k.Dst)
-		simd.Reduce(c.targets, c.sources, int(own.Bytes), k.Message.Call.Type, k.Reduction, false)
-	}
-	for peer, part := range k.Receives[:k.Ranks] {
-		if k.Reduction == 0 && peer != int(k.Rank) && part.Bytes > 0 {
-			move(unsafe.Add(k.Dst, part.Begin), c.sources[peer], int(part.Bytes), false)
+	switch {
+	case !c.arrive() || !c.agrees():
+	case k.Reduction == 0:
+		for peer := range k.Ranks {
+			if part := &k.Receives[peer]; peer != k.Rank && part.Bytes > 0 {
+				deliver(k, part, k.At(peer, copies+int64(own.Begin)))
+			}
 		}
+	case own.Bytes > 0:
+		c.sources, c.targets = c.sources[:0], append(c.targets[:0], k.Dst)
+		for peer := range k.Ranks {
+			c.sources = append(c.sources, k.At(peer, copies+int64(own.Begin)))
+		}
+		c.sources[k.Rank] = unsafe.Add(k.Src, own.Begin)
+		simd.Reduce(c.targets, c.sources, int(own.Bytes), k.Message.Call.Type, k.Reduction, false)
+		c.sources[k.Rank], c.targets[0] = nil, nil // the caller's memory may be collected
+	}
+	c.rouse()
+}
+
+// deliver fills a part of Dst. No other core holds that, so a short part gains nothing from move, which is slow to start.
+func deliver(k *device.SmallCollective, part *device.Part, src unsafe.Pointer) {
+	const short = 8 << 10
+	if dst := unsafe.Add(k.Dst, part.Begin); part.Bytes < short {
+		copy(slice[byte](dst, part.Bytes), slice[byte](src, part.Bytes))
+	} else {
+		move(dst, src, int(part.Bytes), false)
 	}
 }
