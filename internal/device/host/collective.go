@@ -201,13 +201,13 @@ func (c course) work(step int) {
 	for i := range k.Sources.Count {
 		c.sources = append(c.sources, c.reach(srcSide, (k.Sources.First+i)%k.Ranks, step))
 	}
-	// Stages stay in the cache, so they are written apart from a Dst that does not.
+	// Stages stay in their readers' caches, so only a copy of whole lines writes them quickly.
 	stages := c.stages[:0]
 	for i := range k.Targets.Count {
 		peer := (k.Targets.First + i) % k.Ranks
 		switch to := c.reach(dstSide, peer, step); {
 		case k.Reduction == 0 && to == c.sources[0]:
-		case c.stream && peer != k.Rank && c.note(k.Rank, peer).Dst == device.Private:
+		case (c.stream || k.Reduction != 0) && peer != k.Rank && c.note(k.Rank, peer).Dst == device.Private:
 			stages = append(stages, to)
 		default:
 			c.targets = append(c.targets, to)
@@ -220,8 +220,13 @@ func (c course) work(step int) {
 		simd.Copy(c.targets, c.sources[0], size, c.stream)
 	case len(stages) == 0:
 		simd.Reduce(c.targets, c.sources, size, k.Message.Call.Type, k.Reduction, c.stream)
+	case !c.stream:
+		simd.Reduce(c.targets, c.sources, size, k.Message.Call.Type, k.Reduction, false)
+		simd.Copy(stages, c.reach(dstSide, k.Rank, step), size, false)
 	default:
-		simd.Reduce(stages, c.sources, size, k.Message.Call.Type, k.Reduction, false)
-		simd.Copy(c.targets, stages[0], size, true)
+		sum := c.stage(dstSide, k.Rank, k.Rank, 0) // which no peer uses
+		simd.Reduce([]unsafe.Pointer{sum}, c.sources, size, k.Message.Call.Type, k.Reduction, false)
+		simd.Copy(stages, sum, size, false)
+		simd.Copy(c.targets, sum, size, true)
 	}
 }
