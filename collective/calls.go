@@ -108,7 +108,7 @@ func (g *Group) do(ctx context.Context, c *call) error {
 	}
 	defer g.team.Leave()
 	if k := g.recent.find(c); k != nil {
-		return g.startSmall(ctx, c, k, 1)
+		return g.start(ctx, c, k, &k.Operands, 1)
 	}
 	if err := g.cut(c); err != nil {
 		return g.team.Refuse(ctx, op, err)

@@ -8,7 +8,7 @@ import (
 )
 
 // recent has the kernels of the last small calls on the host. A call of the same form as one
-// of those needs no checks and no cuts, which take a third of its time.
+// of those needs no checks and no cuts, which take a third of its fixed cost.
 type recent struct {
 	forms   [4]form
 	kernels [4]device.SmallCollective

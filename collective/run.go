@@ -16,7 +16,7 @@ func (g *Group) run(ctx context.Context, c *call) error {
 		return g.cross(ctx, c)
 	}
 	k, ranks := &g.large, g.team.Size()
-	operands := device.Operands{Src: c.src.Pointer(), Dst: c.dst.Pointer(), DstBytes: int64(check.Bytes(c.dst)), Reduction: c.reduction}
+	operands := device.Operands{DstBytes: int64(check.Bytes(c.dst)), Reduction: c.reduction}
 	if c.op == device.OpBroadcast && c.root == g.team.Rank() {
 		operands.DstBytes = 0
 	}
@@ -41,9 +41,7 @@ func (g *Group) run(ctx context.Context, c *call) error {
 	if c.agreed.Elements >= 0 && part*ranks <= g.plan.smallBytes {
 		return g.runSmall(ctx, c, &operands, part, uncut)
 	}
-	err := g.runLarge(ctx, c, &operands, longest)
-	k.Src, k.Dst = nil, nil // the caller's memory may be collected
-	return err
+	return g.runLarge(ctx, c, &operands, longest)
 }
 
 func (g *Group) runSmall(ctx context.Context, c *call, operands *device.Operands, longest int, uncut bool) error {
@@ -75,18 +73,11 @@ func (g *Group) runSmall(ctx context.Context, c *call, operands *device.Operands
 		k.Sends[peer], k.Receives[peer] = send, receive
 	}
 	if !g.team.OnGPU() {
-		return g.startSmall(ctx, c, k, 1)
+		return g.start(ctx, c, k, &k.Operands, 1)
 	}
 	piece := pieceOf(longest, g.plan.channels)
 	k.PieceShift = int32(bits.TrailingZeros(uint(piece)))
-	return g.startSmall(ctx, c, k, max(1, ceilDiv(longest, piece*device.PacketPayload)))
-}
-
-func (g *Group) startSmall(ctx context.Context, c *call, k *device.SmallCollective, channels int) error {
-	k.Src, k.Dst = c.src.Pointer(), c.dst.Pointer()
-	err := g.team.Run(ctx, k, channels)
-	k.Src, k.Dst = nil, nil // the caller's memory may be collected
-	return err
+	return g.start(ctx, c, k, &k.Operands, max(1, ceilDiv(longest, piece*device.PacketPayload)))
 }
 
 func (g *Group) runLarge(ctx context.Context, c *call, operands *device.Operands, longest int) error {
@@ -105,7 +96,7 @@ func (g *Group) runLarge(ctx context.Context, c *call, operands *device.Operands
 	case device.OpAllGather:
 		k.Sources, k.SrcPlace = own, 0
 	case device.OpAllToAll:
-		if k.Targets, k.DstPlace = own, 0; k.Src == k.Dst && operands.DstBytes > 0 {
+		if k.Targets, k.DstPlace = own, 0; c.src.Pointer() == c.dst.Pointer() && operands.DstBytes > 0 {
 			k.SrcPlace = device.Private // so that each step is sent before it is overwritten
 		}
 	case device.OpBroadcast:
@@ -127,7 +118,15 @@ func (g *Group) runLarge(ctx context.Context, c *call, operands *device.Operands
 	if c.agreed.Elements >= 0 {
 		channels = max(1, min(channels, longest*int(ranks)/p.channelBytes))
 	}
-	return g.team.Run(ctx, k, channels)
+	return g.start(ctx, c, k, &k.Operands, channels)
+}
+
+// start runs a kernel on a call's tensors. Its operands do not keep them, so that they may be collected.
+func (g *Group) start(ctx context.Context, c *call, k device.Kernel, operands *device.Operands, channels int) error {
+	operands.Src, operands.Dst = c.src.Pointer(), c.dst.Pointer()
+	err := g.team.Run(ctx, k, channels)
+	operands.Src, operands.Dst = nil, nil
+	return err
 }
 
 // switchAddresses returns the multicast addresses that a call's sum needs, or none.

@@ -40,7 +40,7 @@ func (c *channel) smallCollective(k *device.SmallCollective) {
 		}
 		c.sources[k.Rank] = unsafe.Add(k.Src, own.Begin)
 		simd.Reduce(c.targets, c.sources, int(own.Bytes), k.Message.Call.Type, k.Reduction, false)
-		c.sources[k.Rank], c.targets[0] = nil, nil // the caller's memory may be collected
+		c.dropOperands()
 	}
 	c.rouse()
 }
