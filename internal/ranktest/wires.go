@@ -50,9 +50,7 @@ func onWires(t *testing.T, begin func(*testing.T), test func(t *testing.T, d Dev
 					testenv.Missing(t, "fabric", err.Error())
 				}
 			}
-			if w[0] != "verbs-fabric" { // which patches munmap as it opens, and so would crash a test that is inside that
-				begin(t)
-			}
+			begin(t)
 			test(t, d)
 		})
 	}

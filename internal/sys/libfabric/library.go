@@ -1,5 +1,5 @@
 // Package libfabric is the ABI of libfabric, loaded at run time. It binds the calls that Plait
-// makes and adds no policy.
+// makes, and keeps the library from changing the process's signal handlers and code.
 //
 // The library exports little. Its other calls are inline in its headers, and go through
 // tables of functions that each object points to.
@@ -37,6 +37,9 @@ type Library struct {
 // Load opens the library, which is of version 1.9 or later.
 func Load(name string) (*Library, error) {
 	defer keepSignals()()
+	if err := disableCache(); err != nil {
+		return nil, err
+	}
 	handle, err := purego.Dlopen(name, purego.RTLD_NOW|purego.RTLD_LOCAL)
 	if err != nil {
 		return nil, err
@@ -67,6 +70,18 @@ func Load(name string) (*Library, error) {
 	}
 	l.Version = Version(call(version))
 	return l, nil
+}
+
+// disableCache turns the providers' caches of registrations off, unless the user has set their size.
+// To watch memory they rewrite the C library's munmap and the like, under threads that are running it.
+// It asks C's environment, since Go's is an old copy in a shared library.
+func disableCache() error {
+	setenv, err := purego.Dlsym(purego.RTLD_DEFAULT, "setenv")
+	if err == nil {
+		const overwrite = 0
+		call(setenv, uintptr(unsafe.Pointer(cString("FI_MR_CACHE_MAX_COUNT"))), uintptr(unsafe.Pointer(cString("0"))), overwrite)
+	}
+	return err
 }
 
 // Forget drops a range of host memory from the providers' caches of registrations. They learn of

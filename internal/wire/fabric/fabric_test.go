@@ -35,6 +35,8 @@ func TestMain(m *testing.M) {
 	// completion queue than soft-RoCE has.
 	os.Setenv("FI_OFI_RXM_BUFFER_SIZE", "256")
 	os.Setenv("FI_UNIVERSE_SIZE", "16")
+	// With a cache, as a user may ask for, memory that is mapped again could get old pages.
+	os.Setenv("FI_MR_CACHE_MAX_COUNT", "1024")
 	m.Run()
 }
 
