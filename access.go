@@ -32,6 +32,13 @@ func (t *Team) QueuePut(ctx context.Context, to int, dst Place, src Memory) erro
 	return err
 }
 
+// StartPut is QueuePut for a src that the caller neither changes nor frees before Fence or
+// Quiet. From a host's heap to another island, it then needs no copy and no wait.
+func (t *Team) StartPut(ctx context.Context, to int, dst Place, src Memory) error {
+	_, err := t.access(ctx, &access{op: device.OpPut, lends: true, peer: to, remote: dst, local: src})
+	return err
+}
+
 // Get fills dst from a place on a rank, and waits until it is full. On a GPU, dst may
 // be host memory.
 func (t *Team) Get(ctx context.Context, from int, src Place, dst Memory) error {
@@ -109,6 +116,7 @@ type access struct {
 	op           device.Op
 	wait         bool
 	signals      bool // a put also updates word
+	lends        bool // a put's source outlasts the call
 	peer         int
 	remote, word Place
 	local, old   Memory
@@ -127,7 +135,7 @@ func (t *Team) access(ctx context.Context, a *access) (uint64, error) {
 	if err := c.Connected(op); err != nil {
 		return 0, err
 	}
-	placed := core.Access{WordOffset: -1}
+	placed := core.Access{WordOffset: -1, Lends: a.lends}
 	if err := t.resolve(a, &placed); err != nil {
 		return 0, c.Label(err)
 	}

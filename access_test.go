@@ -159,6 +159,25 @@ func TestPutAndGet(t *testing.T) {
 	})
 }
 
+// There are more puts than a wire's queue holds, and their source is spoilt as soon as it may be.
+func TestStartedPutsEndByQuiet(t *testing.T) {
+	bothWays(t, 3, func(s *script) {
+		sizes := append(slices.Repeat([]int{1, 0, 333}, 150), 64<<10, 1<<20+5)
+		const total = 150*334 + 64<<10 + 1<<20 + 5
+		remote, local := s.alloc(total), s.alloc(total)
+		s.write(local.Memory, noise(total, s.Rank()))
+		at := 0
+		for _, size := range sizes {
+			s.do(s.StartPut(s.ctx, s.next(), remote.At(at), local.Slice(at, at+size)))
+			at += size
+		}
+		s.do(s.Quiet(s.ctx))
+		s.write(local.Memory, make([]byte, total))
+		s.meet()
+		s.expect(bytes.Equal(s.read(remote.Memory), noise(total, s.previous())), "the bytes differ")
+	})
+}
+
 func TestCallsThatWaitTakeHostMemory(t *testing.T) {
 	bothWays(t, 2, func(s *script) {
 		b, got := s.alloc(1008), make([]byte, 1000)

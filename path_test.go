@@ -198,11 +198,18 @@ func TestAPutToALostRankEnds(t *testing.T) {
 				var child *exec.Cmd
 				work := scripted(func(s *script) {
 					b := s.alloc(16 << 20)
-					s.do(s.Put(s.ctx, s.next(), b.At(0), b.Slice(8, 16)), s.Barrier(s.ctx))
+					starts := signal == syscall.SIGSTOP && !d.GPU
+					if starts && s.Rank() == 0 { // gets the links and the keys
+						s.do(s.Put(s.ctx, 1, b.At(0), b.Memory))
+					}
+					s.do(s.Barrier(s.ctx), s.Put(s.ctx, s.next(), b.At(0), b.Slice(8, 16)), s.Barrier(s.ctx))
 					if s.Rank() == 1 {
 						time.Sleep(time.Minute)
 					}
 					s.do(child.Process.Signal(signal))
+					if starts { // one that waited for its source would time out
+						s.do(s.StartPut(s.ctx, 1, b.At(0), b.Memory))
+					}
 					var err error
 					for err == nil {
 						err = s.Put(s.ctx, 1, b.At(0), b.Memory)

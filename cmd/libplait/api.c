@@ -144,6 +144,7 @@ CALL(plait_alloc_local, plaitAllocLocal, (plait_team team, size_t size, void **d
 QUEUE(plait_copy, plaitCopy, (plait_team team, void *dst, bool dst_on_gpu, const void *src, bool src_on_gpu, size_t size, plait_stream stream), (team, size ? dst : NULL, dst_on_gpu, size ? src : NULL, src_on_gpu, size, stream))
 CALL(plait_trim, plaitTrim, (plait_team team), (team))
 QUEUE(plait_put, plaitPut, (plait_team team, int64_t to, plait_place dst, const void *src, size_t size, plait_stream stream), (team, to, dst, size ? src : NULL, size, stream))
+QUEUE(plait_start_put, plaitStartPut, (plait_team team, int64_t to, plait_place dst, const void *src, size_t size, plait_stream stream), (team, to, dst, size ? src : NULL, size, stream))
 QUEUE(plait_put_signal, plaitPutSignal, (plait_team team, int64_t to, plait_place dst, const void *src, size_t size, plait_place word, plait_update update, plait_stream stream), (team, to, dst, size ? src : NULL, size, word, update, stream))
 QUEUE(plait_get, plaitGet, (plait_team team, int64_t from, plait_place src, void *dst, size_t size, plait_stream stream), (team, from, src, size ? dst : NULL, size, stream))
 QUEUE(plait_atomic, plaitAtomic, (plait_team team, int64_t on, plait_place word, plait_update update, uint64_t *old, plait_stream stream), (team, on, word, update, old, stream))

@@ -47,6 +47,13 @@ func plaitPut(handle C.plait_team, to C.int64_t, dst C.plait_place, src unsafe.P
 	})
 }
 
+//export plaitStartPut
+func plaitStartPut(handle C.plait_team, to C.int64_t, dst C.plait_place, src unsafe.Pointer, size C.size_t, stream C.uintptr_t) C.plait_status {
+	return onTeam(handle, stream, func(ctx context.Context, t *team) error {
+		return t.StartPut(ctx, int(to), place(dst), t.memory(src, size))
+	})
+}
+
 //export plaitPutSignal
 func plaitPutSignal(handle C.plait_team, to C.int64_t, dst C.plait_place, src unsafe.Pointer, size C.size_t, word C.plait_place, u C.plait_update, stream C.uintptr_t) C.plait_status {
 	return onTeam(handle, stream, func(ctx context.Context, t *team) error {

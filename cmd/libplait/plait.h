@@ -184,8 +184,9 @@ typedef enum { PLAIT_EQUAL, PLAIT_NOT_EQUAL, PLAIT_ABOVE, PLAIT_AT_LEAST, PLAIT_
 
 enum { PLAIT_ANY_RANK = -1 };
 
-// Team.QueuePut, QueuePutSignal, QueueGet, QueueAtomic (old may be NULL), QueueWaitUntil and Fence.
+// Team.QueuePut, StartPut, QueuePutSignal, QueueGet, QueueAtomic (old may be NULL), QueueWaitUntil and Fence.
 plait_status plait_put(plait_team team, int64_t to, plait_place dst, const void *src, size_t size, plait_stream stream);
+plait_status plait_start_put(plait_team team, int64_t to, plait_place dst, const void *src, size_t size, plait_stream stream);
 plait_status plait_put_signal(plait_team team, int64_t to, plait_place dst, const void *src, size_t size, plait_place word, plait_update update, plait_stream stream);
 plait_status plait_get(plait_team team, int64_t from, plait_place src, void *dst, size_t size, plait_stream stream);
 plait_status plait_atomic(plait_team team, int64_t on, plait_place word, plait_update update, uint64_t *old, plait_stream stream);

@@ -156,7 +156,7 @@ func (r *rank) wireSpeed(ctx context.Context, dst plait.Place, src plait.Memory)
 		size = min(size, src.Len())
 		calls := min(max(least/size, 1), 64)
 		speed, err := r.speed(ctx, calls*size, func() error {
-			return repeat(calls, func() error { return r.QueuePut(ctx, r.next(r.Rank()), dst, src.Slice(0, size)) })
+			return repeat(calls, func() error { return r.StartPut(ctx, r.next(r.Rank()), dst, src.Slice(0, size)) })
 		})
 		if err != nil {
 			return 0, err

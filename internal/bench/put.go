@@ -121,7 +121,7 @@ func (p putCall) load(ctx context.Context) error {
 }
 
 func (p putCall) call(ctx context.Context) error {
-	return p.QueuePut(ctx, p.to, p.dst.At(0), p.src)
+	return p.StartPut(ctx, p.to, p.dst.At(0), p.src)
 }
 
 func (p putCall) check(ctx context.Context) error {

@@ -19,14 +19,15 @@ import (
 type Access struct {
 	device.Access // with no address in another island
 	Offset        int
-	WordOffset    int // or -1
+	WordOffset    int  // or -1
+	Lends         bool // a put's source stays as it is until the next Fence
 }
 
 // A transfer of at least so many stripes takes all channels.
 const stripeBytes, leastStripes = 1 << 20, 4
 
-// Access makes a one-sided operation, whose memory is then the caller's again. If it waits, it
-// returns what it found in its word. Otherwise its writes may land later: before any update that
+// Access makes a one-sided operation, whose memory is then the caller's again unless it is lent. If it
+// waits, it returns what it found in its word. Otherwise its writes may land later: before any update that
 // follows, and in order where they overlap.
 func (s *Span) Access(ctx context.Context, kind device.Op, peer int, a *Access, wait bool) (uint64, error) {
 	fetched := &s.team.status.Fetched
@@ -60,11 +61,13 @@ func (s *Span) access(ctx context.Context, kind device.Op, peer int, a *Access) 
 	}
 	s.owes = s.owes || kind != device.OpGet && a.Old == nil
 	first := s.target(peer, 0)
-	move, local := s.port.Hand, a.Src
+	size, step := int(a.Bytes), int(a.Bytes)
+	move, local, end := s.port.Hand, a.Src, s.port.Settle
 	if kind == device.OpGet {
 		move, local = s.port.Get, a.Dst
+	} else if a.Lends && s.inHeap(local, size) { // after a failure, other memory could go while a wire reads it
+		move, end = s.port.Put, s.port.Send
 	}
-	size, step := int(a.Bytes), int(a.Bytes)
 	if size >= leastStripes*stripeBytes && t.world.stripes {
 		step = stripeBytes
 	}
@@ -85,9 +88,14 @@ func (s *Span) access(ctx context.Context, kind device.Op, peer int, a *Access) 
 		err = s.port.Update(ctx, first, a.WordOffset, a.Update)
 	}
 	if err == nil {
-		err = s.port.Settle(ctx)
+		err = end(ctx)
 	}
 	return s.fail(ctx, op, err)
+}
+
+func (s *Span) inHeap(at unsafe.Pointer, size int) bool {
+	_, inside := s.team.heap.Offset(at, size)
+	return inside
 }
 
 func (s *Span) accessNear(ctx context.Context, kind device.Op, peer int, a *Access) error {

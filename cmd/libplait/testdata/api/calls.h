@@ -85,7 +85,8 @@ static void one_sided(void) {
   FILL(int32_t, sent, 10 * rank + col);
   MUST(plait_barrier(world, next_stream()));
 
-  MUST(plait_put(world, next, first, sent.data, 32, next_stream()));
+  MUST(plait_put(world, next, first, sent.data, 16, next_stream()));
+  MUST(plait_start_put(world, next, (plait_place){buffer, 16}, (char *)sent.data + 16, 16, next_stream()));
   MUST(plait_put(world, next, first, (void *)1, 0, next_stream()));  // as Rust has an empty slice
   MUST(plait_fence(world, next_stream()));
   MUST(plait_put_signal(world, next, second, sent.data, 32, flag, (plait_update){PLAIT_SET, 5}, next_stream()));
