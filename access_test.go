@@ -178,6 +178,26 @@ func TestStartedPutsEndByQuiet(t *testing.T) {
 	})
 }
 
+// Rank 1 watches the puts' own words, which shows when they leave.
+func TestStartedPutsLeaveBeforeQuiet(t *testing.T) {
+	ranktest.OnWires(t, func(t *testing.T, d ranktest.Device) {
+		d.Run(t, 2, scripted(func(s *script) {
+			words, one := s.alloc(24), s.alloc(8)
+			other, err := s.Split(s.ctx, 0, 0)
+			s.do(err, s.Copy(s.ctx, words.Memory, plait.HostMemory(make([]uint64, 3))), s.Copy(s.ctx, one.Memory, plait.HostMemory([]uint64{1})))
+			s.meet()
+			if s.Rank() == 0 {
+				s.do(s.StartPut(s.ctx, 1, words.At(0), one.Memory), other.Barrier(s.ctx)) // the first at once
+				s.do(s.StartPut(s.ctx, 1, words.At(8), one.Memory), s.QueueWaitUntil(s.ctx, 1, words.At(16), plait.Equal(1)))
+			} else {
+				s.do(s.QueueWaitUntil(s.ctx, 0, words.At(0), plait.Equal(1)), other.Barrier(s.ctx))
+				s.do(s.QueueWaitUntil(s.ctx, 0, words.At(8), plait.Equal(1)), s.Put(s.ctx, 0, words.At(16), one.Memory))
+			}
+			s.meet()
+		}))
+	})
+}
+
 func TestCallsThatWaitTakeHostMemory(t *testing.T) {
 	bothWays(t, 2, func(s *script) {
 		b, got := s.alloc(1008), make([]byte, 1000)

@@ -66,7 +66,7 @@ func (s *Span) access(ctx context.Context, kind device.Op, peer int, a *Access) 
 	if kind == device.OpGet {
 		move, local = s.port.Get, a.Dst
 	} else if a.Lends && s.inHeap(local, size) { // after a failure, other memory could go while a wire reads it
-		move, end = s.port.Put, s.port.Send
+		move, end = s.port.Put, s.port.Start
 	}
 	if size >= leastStripes*stripeBytes && t.world.stripes {
 		step = stripeBytes

@@ -16,13 +16,14 @@ import (
 //
 // After an error, the port's requests touch no memory again, and it is of no more use.
 type Port struct {
-	net     *Network
-	uses    map[Target]*use
-	busy    []*use // those that are unsettled or dirty
-	pending []wire.Request
-	on      *use // whose they are
-	bounce  bounce
-	fetched uint64
+	net      *Network
+	uses     map[Target]*use
+	busy     []*use // those that are unsettled or dirty
+	pending  []wire.Request
+	gathered int  // bytes of theirs
+	on       *use // whose they are
+	bounce   bounce
+	fetched  uint64
 }
 
 // A use is a port's part in a line.
@@ -111,7 +112,7 @@ func (p *Port) add(ctx context.Context, u *use, r wire.Request, s *segment, offs
 	if !u.listed {
 		u.listed, p.busy = true, append(p.busy, u)
 	}
-	if p.pending = append(p.pending, r); len(p.pending) < mostPending {
+	if p.pending, p.gathered = append(p.pending, r), p.gathered+size; len(p.pending) < mostPending {
 		return nil
 	}
 	return p.Send(ctx)
@@ -240,8 +241,18 @@ func (p *Port) Send(ctx context.Context) error {
 	last, err := u.post(ctx, p.pending)
 	u.last = max(u.last, last)
 	clear(p.pending) // lets go of the caller's memory
-	p.pending = p.pending[:0]
+	p.pending, p.gathered = p.pending[:0], 0
 	return p.end(err, u.Rank, u.reading)
+}
+
+// Start is Send for a caller that settles later. Behind requests that are under way, small
+// ones go on gathering, since a wire takes several for little more than the cost of one.
+func (p *Port) Start(ctx context.Context) error {
+	const mostGathered = 1 << 20
+	if len(p.pending) > 0 && p.on.last != 0 && p.gathered < mostGathered {
+		return nil
+	}
+	return p.Send(ctx)
 }
 
 // Settle returns once the memory of all requests is the caller's again.
