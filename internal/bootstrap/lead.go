@@ -107,15 +107,15 @@ func (s *shrink) hold() *fault.Error {
 		awaited = s.attempt.plan.ranks()
 	}
 	accounted := every(awaited, func(rank int) bool { return came(rank) || s.fates[rank] })
-	s.awaitUntil(&s.closes, s.orOvertaken(func() bool { return accounted() && s.majority(came) }))
+	s.awaitUntil(&s.closes, s.orOvertaken(func() bool { return accounted() && s.quorum(came) }))
 	if s.over() || !s.leads(b) {
 		return nil
 	}
 	present := slices.DeleteFunc(slices.Clone(s.members), func(rank int) bool { return !came(rank) })
-	if !s.majority(came) {
+	if !s.quorum(came) {
 		silent := s.silent()
-		return fault.New(opShrink, fault.ErrTimeout, "%d of the %d ranks that may be alive came, which is no majority; there was no word from %s",
-			len(present), len(present)+len(silent), fault.NameRanks(silent)).
+		return fault.New(opShrink, fault.ErrTimeout, "%d of the %d ranks came, which is no majority, and there was no word from %s",
+			len(present), s.job.Ranks, fault.NameRanks(silent)).
 			Blame(silent...).Advise("have them call Shrink or Close, or end their processes, and shrink again")
 	}
 
@@ -135,11 +135,11 @@ func (s *shrink) hold() *fault.Error {
 		last.Plan = s.draft
 	}
 
-	// A majority would do, but then it might leave, and the rest would make another plan.
+	// A quorum would do, but then signposts would have to stand for the rest.
 	s.tellAll(vote{Motion: propose, Ballot: b, Plan: last.Plan})
 	s.awaitWork(s.orOvertaken(every(present, func(rank int) bool { return sent(accept)(rank) || s.fates[rank] })), present...)
-	if !s.over() && s.leads(b) && s.majority(sent(accept)) {
-		s.learn(s.job.Rank, last.Plan)
+	if !s.over() && s.leads(b) && s.quorum(sent(accept)) {
+		s.learn(s.job.Rank, vote{Plan: last.Plan, Unanimous: s.allAlive(sent(accept))})
 	}
 	return nil
 }
@@ -155,7 +155,6 @@ func (s *shrink) draw(members []int) {
 	for _, rank := range members {
 		s.draft.add(rank)
 	}
-	s.draft.Omits = len(s.silent()) > 0
 	v := vote{Motion: prepare, Ballot: s.leading, Plan: s.draft}
 	rand.Read(v.Salt[:])
 	s.broadcast(s.links(members), v.frame(nil))
@@ -170,21 +169,21 @@ func (s *shrink) orOvertaken(done func() bool) func() bool {
 	}
 }
 
-// majority reports whether most of the ranks that may be alive are in, or half and the lowest of them.
-func (s *shrink) majority(in func(rank int) bool) bool {
-	lead, weight := 0, 3 // the lowest weighs a little more
+// quorum reports whether most ranks are in, or half with rank 0, or all that may be alive. Most of
+// those that may be alive would not do: the dead may have made a job with the silent.
+func (s *shrink) quorum(in func(rank int) bool) bool {
+	count := 0
 	for _, rank := range s.members {
-		switch {
-		case s.fates[rank]:
-			continue
-		case in(rank):
-			lead += weight
-		default:
-			lead -= weight
+		if in(rank) {
+			count++
 		}
-		weight = 2
 	}
-	return lead > 0
+	return 2*count > s.job.Ranks || 2*count == s.job.Ranks && in(0) || s.allAlive(in)
+}
+
+// allAlive reports whether every rank is in, but for those known to be gone.
+func (s *shrink) allAlive(in func(rank int) bool) bool {
+	return !slices.ContainsFunc(s.members, func(rank int) bool { return !in(rank) && !s.fates[rank] })
 }
 
 // every returns a test of whether ok holds for all of some ranks. Each use begins where

@@ -46,7 +46,7 @@ type attempt struct {
 	made   Successor // nil unless it is done, and succeeded
 }
 
-// Shrink has the ranks that call it, if they are a majority of those not known to be gone, set
+// Shrink has the ranks that call it, if they are a majority or all others are known to be gone, set
 // up a new job by join. It returns what join made, and the members' numbers in this job, which are
 // the same wherever it succeeds. join may be called again after a further loss.
 //

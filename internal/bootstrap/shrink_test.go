@@ -34,6 +34,11 @@ type shrunk struct {
 
 // shrinkOne shrinks a mesh to one that is closed when the test ends. before, which may be nil, precedes each setting up.
 func shrinkOne(ctx context.Context, t *testing.T, m *Mesh, before func(context.Context, Job) error) shrunk {
+	return shrinkOneThen(ctx, t, m, before, func() {})
+}
+
+// shrinkOneThen also calls after when the rank has connected, before its leader hears of that.
+func shrinkOneThen(ctx context.Context, t *testing.T, m *Mesh, before func(context.Context, Job) error, after func()) shrunk {
 	m.Announce(fault.New("op", fault.ErrPeerLost, "the test has begun"))
 	made, members, err := m.Shrink(ctx, func(ctx context.Context, job Job) (Successor, error) {
 		if before != nil {
@@ -42,6 +47,7 @@ func shrinkOne(ctx context.Context, t *testing.T, m *Mesh, before func(context.C
 			}
 		}
 		next, err := Connect(PretendHost(ctx, fmt.Sprint(m.hosts[m.job.Rank])), job, long, nil, newRecorder())
+		after()
 		return bare{next}, err
 	})
 	if err != nil {
@@ -111,6 +117,7 @@ func TestShrinkWithSilentRanks(t *testing.T) {
 	together(t, map[string]func(*testing.T){
 		"left_out": leftOutGetsNoJob, "majority": needsAMajority, "cut_off": brokenConnectionsAreNoDeaths, "few_connections": makesFewConnections,
 		"stopped_setting_up": stoppedWhileSettingUp, "slow_setting_up": slowSettingUpIsWaitedFor,
+		"half": halfWithRankZeroIsAMajority, "witnesses_gone": deathsMakeNoMajority, "outcome_unheard": memberThatHeardNoOutcomeGetsNoJob,
 	})
 }
 
@@ -172,11 +179,66 @@ func needsAMajority(t *testing.T) {
 		hurry(meshes...)
 		kill(t, meshes[0])
 		kill(t, meshes[4])
-		each(2, func(i int) {
-			expect(t, shrinkOne(t.Context(), t, meshes[3+2*i], nil).err, fault.ErrTimeout, []int{1, 2}, "2 of the 4 ranks", "no word from ranks 1, 2")
+		each(3, func(i int) {
+			expect(t, shrinkOne(t.Context(), t, meshes[1+2*i], nil).err, fault.ErrTimeout, []int{2}, "3 of the 6 ranks", "no word from rank 2")
 		})
-		shrinkTo(t.Context(), t, meshes, 1, 5) // as many, but with the lowest
+		kill(t, meshes[2])
+		shrinkTo(t.Context(), t, meshes, 1, 3, 5)
 	})
+}
+
+func halfWithRankZeroIsAMajority(t *testing.T) {
+	onAnyHosts(t, func(t *testing.T, meshes []*Mesh) {
+		hurry(meshes...)
+		shrinkTo(t.Context(), t, meshes, 0, 2, 5)
+	})
+}
+
+// Of those that went on without rank 0, two die and the third is cut off from it.
+func deathsMakeNoMajority(t *testing.T) {
+	meshes := joinApart(t, []int{0, 1, 2, 3})
+	hurry(meshes...)
+	sever(meshes[0])
+	next := shrinkTo(t.Context(), t, meshes, 1, 2, 3)
+	for _, m := range []*Mesh{meshes[1], meshes[2], next[0], next[1]} {
+		kill(t, m)
+	}
+	shrinkTo(t.Context(), t, next, 2)
+
+	unanswered, err := net.ListenTCP("tcp", net.TCPAddrFromAddrPort(netip.AddrPortFrom(meshes[3].address, 0)))
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer unanswered.Close()
+	meshes[0].update(func() { meshes[0].roster[3].Port = unanswered.Addr().(*net.TCPAddr).AddrPort().Port() })
+	expect(t, shrinkOne(t.Context(), t, meshes[0], nil).err, fault.ErrTimeout, []int{3})
+}
+
+// Rank 2 has set up the plan when it is cut off, and gives up. The others find it gone from the next job.
+func memberThatHeardNoOutcomeGetsNoJob(t *testing.T) {
+	meshes, results := joinApart(t, []int{0, 1, 2}), make([]shrunk, 3)
+	hurry(meshes...)
+	each(3, func(rank int) {
+		results[rank] = shrinkOneThen(t.Context(), t, meshes[rank], nil, func() {
+			if rank == 0 {
+				eventually(t, func() (set bool) {
+					meshes[0].update(func() { set = meshes[0].shrink.votes[2].Motion == ready })
+					return set
+				})
+				meshes[2].update(func() { meshes[2].closed = true }) // it sends nothing more
+			}
+		})
+	})
+	first := []*Mesh{results[0].Mesh, results[1].Mesh}
+	if !slices.Equal(results[0].members, meshes[0].members) || results[1].err != nil || results[2].err == nil {
+		t.Fatalf("the ranks got %v", results)
+	}
+	shrinkTo(t.Context(), t, first, 0, 1)
+	sever(meshes[2])
+	others := slices.Concat(meshes[:2], first)
+	each(len(others), func(i int) { must(t, others[i].Close()) })
+	meshes[2].update(func() { meshes[2].closed, meshes[2].voter, meshes[2].timeout = false, voter{}, long })
+	expect(t, shrinkOne(t.Context(), t, meshes[2], nil).err, fault.ErrPeerLost, []int{2}, "rank 2 was left out")
 }
 
 func brokenConnectionsAreNoDeaths(t *testing.T) {
@@ -396,15 +458,15 @@ func TestSignpostTellsOnlyMembers(t *testing.T) {
 
 // Whoever is lost, and whether or not the lowest rank comes, few ranks dial all others.
 func makesFewConnections(t *testing.T) {
-	const ranks = 64
+	const ranks, dead = 64, 30
 	hosts, stay := make([]int, ranks), []int{}
 	for rank := range hosts {
-		if hosts[rank] = rank; rank > ranks/2 {
+		if hosts[rank] = rank; rank > dead {
 			stay = append(stay, rank)
 		}
 	}
 	meshes := joinApart(t, hosts)
-	each(ranks/2, func(rank int) { kill(t, meshes[rank]) })
+	each(dead, func(rank int) { kill(t, meshes[rank]) })
 	for _, m := range meshes {
 		m.update(func() { m.timeout = 15 * short })
 	}

@@ -16,12 +16,12 @@ import (
 // or the rank may have gone on in a smaller job. Only a refusal at its address does.
 
 // A signpost keeps the addresses of a rank that has shrunk, and tells who calls there of the
-// decision. It stands until the old mesh and all that descend from it are closed.
+// decision. It stands until the old mesh and the next are closed and, if it is needed, all later ones.
 type signpost struct {
 	holders atomic.Int32
 	remove  context.CancelFunc
 	tasks   sync.WaitGroup
-	needed  bool // some rank may be alive that has not come as far as the next job
+	needed  bool // some rank may be alive that would otherwise make another job
 }
 
 // signpostAddress returns the abstract socket name of a rank's signpost.
@@ -47,7 +47,7 @@ func (m *Mesh) leaveSignpost(next *Mesh) error {
 	}
 
 	ctx, remove := context.WithCancel(context.Background())
-	post := &signpost{remove: remove, needed: m.decision.Omits}
+	post := &signpost{remove: remove, needed: !m.unanimous}
 	greeting := handshake{job: m.job, own: m.contact(), user: os.Geteuid(), admit: func(contact) bool { return true }}
 	verdict := m.verdict().frame(nil).encode()
 	for _, listener := range listeners {
@@ -69,10 +69,8 @@ func (m *Mesh) leaveSignpost(next *Mesh) error {
 	m.signposts = append(m.signposts, post)
 	next.mu.Lock()
 	defer next.mu.Unlock()
-	for i, held := range m.signposts {
-		// A rank that is silent now may never have heard of the last decision.
-		if held == post || held.needed || post.needed && i == len(m.signposts)-2 {
-			held.needed = held.needed || held != post
+	for _, held := range m.signposts {
+		if held == post || held.needed {
 			held.holders.Add(1)
 			next.signposts = append(next.signposts, held)
 		}

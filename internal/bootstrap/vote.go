@@ -30,7 +30,6 @@ type plan struct {
 	Made    ballot
 	Members [MaxJobRanks / 8]byte // a bit for each rank
 	Root    door
-	Omits   bool // some rank that is not known to be gone
 }
 
 func (p *plan) add(rank int)      { p.Members[rank/8] |= 1 << (rank % 8) }
@@ -74,6 +73,8 @@ type vote struct {
 	Plan   plan
 	Salt   [32]byte // of prepare, for members only: with the old secret, it makes the new one
 
+	Unanimous bool // of decide: every rank that may be alive has accepted the plan, and so can make no other
+
 	// Of come, whose plan is what the sender last accepted.
 	Accepted ballot
 	Door     door
@@ -105,13 +106,14 @@ func decodeVote(body []byte, ranks int) (v vote, why *fault.Error, err error) {
 // A voter is a rank's part in settling who goes on. It answers whether or not the rank is
 // shrinking, and its promises outlast a Shrink that fails. It is guarded by the mesh's mu.
 type voter struct {
-	promised ballot // it takes part in no earlier one
-	vacant   bool   // whose leader has given up, or has been given up
-	accepted ballot
-	value    plan // none, if the leader of accepted found that nothing can have been decided
-	decision *plan
-	shrink   *shrink // in progress
-	moved    bool    // a Shrink has succeeded
+	promised  ballot // it takes part in no earlier one
+	vacant    bool   // whose leader has given up, or has been given up
+	accepted  ballot
+	value     plan // none, if the leader of accepted found that nothing can have been decided
+	decision  *plan
+	unanimous bool    // see vote.Unanimous
+	shrink    *shrink // in progress
+	moved     bool    // a Shrink has succeeded
 }
 
 // tell sends a vote to a rank, which may be this one. The caller holds mu.
@@ -153,7 +155,7 @@ func (m *Mesh) hear(from int, v vote, why *fault.Error) {
 			m.tell(from, m.verdict(), nil)
 		}
 	case v.Motion == decide:
-		m.learn(from, v.Plan)
+		m.learn(from, v)
 	case v.Motion == ping && s != nil:
 		m.tell(from, vote{Motion: pong}, nil)
 	case v.Motion == pong && s != nil:
@@ -192,8 +194,8 @@ func (m *Mesh) obey(v vote, why *fault.Error) {
 }
 
 // learn records the decision, and passes it on to those who wait for this rank. The caller holds mu.
-func (m *Mesh) learn(from int, decision plan) {
-	m.decision = &decision
+func (m *Mesh) learn(from int, decision vote) {
+	m.decision, m.unanimous = &decision.Plan, decision.Unanimous
 	switch leader := int(m.promised.Leader); {
 	case m.promised.Round == 0:
 	case leader == m.job.Rank:
@@ -204,4 +206,6 @@ func (m *Mesh) learn(from int, decision plan) {
 }
 
 // verdict returns the decision as it travels. The caller holds mu.
-func (m *Mesh) verdict() vote { return vote{Motion: decide, Plan: *m.decision} }
+func (m *Mesh) verdict() vote {
+	return vote{Motion: decide, Plan: *m.decision, Unanimous: m.unanimous}
+}
