@@ -65,22 +65,23 @@ func (g *Group) readableProcesses(ctx context.Context, op string) (*int32, error
 		Namespace string
 		Process   int32
 		Address   uintptr
-		Secret    []byte
+		Secret    [16]byte
 	}
-	own := proof{Process: int32(os.Getpid()), Secret: []byte(rand.Text())}
+	own := &proof{Process: int32(os.Getpid())}
+	rand.Read(own.Secret[:])
 	own.Namespace, _ = os.Readlink("/proc/self/ns/pid") // without it, the secret alone tells
 	var pin runtime.Pinner
-	pin.Pin(&own.Secret[0])
+	pin.Pin(own)
 	defer pin.Unpin()
 	own.Address = uintptr(unsafe.Pointer(&own.Secret[0]))
-	proofs, err := core.Gather(ctx, g.team, op, own)
+	proofs, err := core.Gather(ctx, g.team, op, *own)
 	if err != nil {
 		return nil, err
 	}
 	var processes []int32
 	for _, p := range proofs {
-		seen := make([]byte, len(p.Secret))
-		if p.Namespace != own.Namespace || host.ReadProcess(int(p.Process), seen, p.Address) != nil || !bytes.Equal(seen, p.Secret) {
+		var seen [len(own.Secret)]byte
+		if p.Namespace != own.Namespace || host.ReadProcess(int(p.Process), seen[:], p.Address) != nil || seen != p.Secret {
 			break
 		}
 		processes = append(processes, p.Process)

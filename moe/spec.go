@@ -226,6 +226,9 @@ func compare(op string, specs []Spec) error {
 				return mismatch(rank, field.Name, first, value)
 			}
 		}
+		if first, other := len(specs[0].Placement), len(spec.Placement); other != first {
+			return mismatch(rank, "Placement's length", first, other)
+		}
 		for expert, home := range spec.Placement {
 			if first := specs[0].Placement[expert]; home != first {
 				return mismatch(rank, fmt.Sprintf("Placement[%d]", expert), first, home)

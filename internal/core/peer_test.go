@@ -54,3 +54,34 @@ func FuzzPeer(f *testing.F) {
 		}
 	})
 }
+
+// FuzzIslands takes what six ranks on three hosts say of their NVLink domains and of each other's memory.
+func FuzzIslands(f *testing.F) {
+	f.Add([]byte(`[]`), []byte(`[]`), false)
+	f.Add([]byte(`[{},{},{},{"Lack":{"Detail":"no"}}]`), []byte(`[{"4":{}},{"-1":{},"99":null}]`), false)
+	f.Add([]byte(`[{},{},{},{},{"Domain":{"Clique":1}},{"Domain":{"Clique":1}}]`), []byte(`[{},{},{},{"0":{"Remedy":"x"}}]`), true)
+	f.Fuzz(func(t *testing.T, standings, refusals []byte, cut bool) {
+		var said struct {
+			standings [6]standing
+			refusals  [6]map[int]*lack
+		}
+		if json.Unmarshal(standings, &said.standings) != nil || json.Unmarshal(refusals, &said.refusals) != nil {
+			return
+		}
+		l := layout{hosts: []int{0, 0, 2, 2, 4, 4}, members: make([]member, 6), standings: said.standings[:], refusals: said.refusals[:]}
+		if cut {
+			l.cuts = 1
+		}
+		l.group()
+		for rank, island := range l.islands {
+			if mates := ranksIn(l.islands, island); mates[0] != island || l.spansHosts(mates) && l.divide(mates) != nil {
+				t.Errorf("the islands are %v, and rank %d's cannot share memory", l.islands, rank)
+			}
+			for other := range rank {
+				if why := l.apart([]int{other, rank}); (why == nil) != (l.islands[other] == island) {
+					t.Errorf("the islands are %v, and ranks %d and %d are kept apart by %v", l.islands, other, rank, why)
+				}
+			}
+		}
+	})
+}
