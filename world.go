@@ -118,9 +118,9 @@ func (w *World) Abort(why error) { w.core.Abort(why) }
 //
 // Ranks that have died or closed cost no wait. One that is silent is waited for as long as
 // Config.Timeout, or half of the time until ctx's deadline if that is less, and then left out: its own
-// Shrink returns [ErrPeerLost]. The new world needs most of the ranks that may be alive, or half
-// with the lowest of them; otherwise Shrink returns [ErrTimeout], and may be called again.
-// All ranks that get a world get the same one, whoever dies meanwhile. ctx or Close ends the call; Abort does not.
+// Shrink returns [ErrPeerLost]. While one is silent, the new world needs most of all ranks, or half
+// with rank 0; otherwise Shrink returns [ErrTimeout], and may be called again.
+// No two worlds from one are ever alive together. ctx or Close ends the call; Abort does not.
 func (w *World) Shrink(ctx context.Context) (*World, error) {
 	next, err := w.core.Shrink(ctx)
 	if err != nil {

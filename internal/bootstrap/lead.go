@@ -35,6 +35,9 @@ func (s *shrink) count(from int, v vote, why *fault.Error) {
 	if limit := time.Now().Add(v.Patience); v.Motion == come && (s.closes.IsZero() || limit.Before(s.closes)) {
 		s.closes = limit
 	}
+	if v.Motion == come && v.Accepted == s.leading && v.Plan != (plan{}) {
+		v.Motion = accept // it did so in an earlier Shrink, and gets no second proposal
+	}
 	if _, came := s.votes[from]; came || v.Motion == come {
 		s.votes[from] = v
 	}
@@ -138,7 +141,8 @@ func (s *shrink) hold() *fault.Error {
 	// A quorum would do, but then signposts would have to stand for the rest.
 	s.tellAll(vote{Motion: propose, Ballot: b, Plan: last.Plan})
 	s.awaitWork(s.orOvertaken(every(present, func(rank int) bool { return sent(accept)(rank) || s.fates[rank] })), present...)
-	if !s.over() && s.leads(b) && s.quorum(sent(accept)) {
+	// A death since the roll call excuses nobody: that rank may first have made a job with one that had accepted.
+	if !s.over() && s.leads(b) && (s.majority(sent(accept)) || every(present, sent(accept))()) {
 		s.learn(s.job.Rank, vote{Plan: last.Plan, Unanimous: s.allAlive(sent(accept))})
 	}
 	return nil
@@ -169,16 +173,19 @@ func (s *shrink) orOvertaken(done func() bool) func() bool {
 	}
 }
 
-// quorum reports whether most ranks are in, or half with rank 0, or all that may be alive. Most of
-// those that may be alive would not do: the dead may have made a job with the silent.
-func (s *shrink) quorum(in func(rank int) bool) bool {
+// quorum reports whether a roll call may end with some ranks. Most of those that may be alive
+// would not do: the dead may have made a job with the silent.
+func (s *shrink) quorum(in func(rank int) bool) bool { return s.majority(in) || s.allAlive(in) }
+
+// majority reports whether most ranks are in, or half with rank 0.
+func (s *shrink) majority(in func(rank int) bool) bool {
 	count := 0
 	for _, rank := range s.members {
 		if in(rank) {
 			count++
 		}
 	}
-	return 2*count > s.job.Ranks || 2*count == s.job.Ranks && in(0) || s.allAlive(in)
+	return 2*count > s.job.Ranks || 2*count == s.job.Ranks && in(0)
 }
 
 // allAlive reports whether every rank is in, but for those known to be gone.

@@ -186,10 +186,13 @@ func (m *Mesh) Close() error {
 			}
 			return len(unheard) == 0
 		})
+		shelved := m.shelved
+		m.shelved = nil
 		m.mu.Unlock()
 		for _, p := range connected {
 			_ = p.conn.Close()
 		}
+		shelved.discard()
 		m.tasks.Wait()
 		for _, post := range m.signposts {
 			post.release()

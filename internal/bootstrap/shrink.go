@@ -85,7 +85,7 @@ func (s *shrink) run() error {
 	case s.shrink != nil:
 		return fault.New(opShrink, fault.ErrInvalid, "rank %d is shrinking this world in another call", s.job.Rank)
 	}
-	s.shrink = s
+	s.shrink, s.attempt, s.shelved = s, s.shelved, nil
 	defer func() { s.shrink = nil }()
 	for !s.over() {
 		if s.led() {
@@ -100,6 +100,9 @@ func (s *shrink) run() error {
 	case s.decision != nil:
 		return s.conclude()
 	case s.refusal != nil:
+		if a := s.attempt; a != nil && a.made != nil && a.plan == s.value { // the next Shrink must decide on that plan
+			s.shelved, s.attempt = a, nil
+		}
 		return s.refusal
 	}
 	if s.attended.Round > 0 && s.attended != s.leading {

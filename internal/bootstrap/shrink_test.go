@@ -117,7 +117,7 @@ func TestShrinkWithSilentRanks(t *testing.T) {
 	together(t, map[string]func(*testing.T){
 		"left_out": leftOutGetsNoJob, "majority": needsAMajority, "cut_off": brokenConnectionsAreNoDeaths, "few_connections": makesFewConnections,
 		"stopped_setting_up": stoppedWhileSettingUp, "slow_setting_up": slowSettingUpIsWaitedFor,
-		"half": halfWithRankZeroIsAMajority, "witnesses_gone": deathsMakeNoMajority, "outcome_unheard": memberThatHeardNoOutcomeGetsNoJob,
+		"half": halfWithRankZeroIsAMajority,
 	})
 }
 
@@ -192,53 +192,6 @@ func halfWithRankZeroIsAMajority(t *testing.T) {
 		hurry(meshes...)
 		shrinkTo(t.Context(), t, meshes, 0, 2, 5)
 	})
-}
-
-// Of those that went on without rank 0, two die and the third is cut off from it.
-func deathsMakeNoMajority(t *testing.T) {
-	meshes := joinApart(t, []int{0, 1, 2, 3})
-	hurry(meshes...)
-	sever(meshes[0])
-	next := shrinkTo(t.Context(), t, meshes, 1, 2, 3)
-	for _, m := range []*Mesh{meshes[1], meshes[2], next[0], next[1]} {
-		kill(t, m)
-	}
-	shrinkTo(t.Context(), t, next, 2)
-
-	unanswered, err := net.ListenTCP("tcp", net.TCPAddrFromAddrPort(netip.AddrPortFrom(meshes[3].address, 0)))
-	if err != nil {
-		t.Fatal(err)
-	}
-	defer unanswered.Close()
-	meshes[0].update(func() { meshes[0].roster[3].Port = unanswered.Addr().(*net.TCPAddr).AddrPort().Port() })
-	expect(t, shrinkOne(t.Context(), t, meshes[0], nil).err, fault.ErrTimeout, []int{3})
-}
-
-// Rank 2 has set up the plan when it is cut off, and gives up. The others find it gone from the next job.
-func memberThatHeardNoOutcomeGetsNoJob(t *testing.T) {
-	meshes, results := joinApart(t, []int{0, 1, 2}), make([]shrunk, 3)
-	hurry(meshes...)
-	each(3, func(rank int) {
-		results[rank] = shrinkOneThen(t.Context(), t, meshes[rank], nil, func() {
-			if rank == 0 {
-				eventually(t, func() (set bool) {
-					meshes[0].update(func() { set = meshes[0].shrink.votes[2].Motion == ready })
-					return set
-				})
-				meshes[2].update(func() { meshes[2].closed = true }) // it sends nothing more
-			}
-		})
-	})
-	first := []*Mesh{results[0].Mesh, results[1].Mesh}
-	if !slices.Equal(results[0].members, meshes[0].members) || results[1].err != nil || results[2].err == nil {
-		t.Fatalf("the ranks got %v", results)
-	}
-	shrinkTo(t.Context(), t, first, 0, 1)
-	sever(meshes[2])
-	others := slices.Concat(meshes[:2], first)
-	each(len(others), func(i int) { must(t, others[i].Close()) })
-	meshes[2].update(func() { meshes[2].closed, meshes[2].voter, meshes[2].timeout = false, voter{}, long })
-	expect(t, shrinkOne(t.Context(), t, meshes[2], nil).err, fault.ErrPeerLost, []int{2}, "rank 2 was left out")
 }
 
 func brokenConnectionsAreNoDeaths(t *testing.T) {

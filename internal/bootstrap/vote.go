@@ -111,9 +111,10 @@ type voter struct {
 	accepted  ballot
 	value     plan // none, if the leader of accepted found that nothing can have been decided
 	decision  *plan
-	unanimous bool    // see vote.Unanimous
-	shrink    *shrink // in progress
-	moved     bool    // a Shrink has succeeded
+	unanimous bool     // see vote.Unanimous
+	shrink    *shrink  // in progress
+	shelved   *attempt // of the accepted plan, from a Shrink that found no quorum
+	moved     bool     // a Shrink has succeeded
 }
 
 // tell sends a vote to a rank, which may be this one. The caller holds mu.
