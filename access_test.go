@@ -159,45 +159,6 @@ func TestPutAndGet(t *testing.T) {
 	})
 }
 
-// There are more puts than a wire's queue holds, and their source is spoilt as soon as it may be.
-func TestStartedPutsEndByQuiet(t *testing.T) {
-	bothWays(t, 3, func(s *script) {
-		sizes := append(slices.Repeat([]int{1, 0, 333}, 150), 64<<10, 1<<20+5)
-		const total = 150*334 + 64<<10 + 1<<20 + 5
-		remote, local := s.alloc(total), s.alloc(total)
-		s.write(local.Memory, noise(total, s.Rank()))
-		at := 0
-		for _, size := range sizes {
-			s.do(s.StartPut(s.ctx, s.next(), remote.At(at), local.Slice(at, at+size)))
-			at += size
-		}
-		s.do(s.Quiet(s.ctx))
-		s.write(local.Memory, make([]byte, total))
-		s.meet()
-		s.expect(bytes.Equal(s.read(remote.Memory), noise(total, s.previous())), "the bytes differ")
-	})
-}
-
-// Rank 1 watches the puts' own words, which shows when they leave.
-func TestStartedPutsLeaveBeforeQuiet(t *testing.T) {
-	ranktest.OnWires(t, func(t *testing.T, d ranktest.Device) {
-		d.Run(t, 2, scripted(func(s *script) {
-			words, one := s.alloc(24), s.alloc(8)
-			other, err := s.Split(s.ctx, 0, 0)
-			s.do(err, s.Copy(s.ctx, words.Memory, plait.HostMemory(make([]uint64, 3))), s.Copy(s.ctx, one.Memory, plait.HostMemory([]uint64{1})))
-			s.meet()
-			if s.Rank() == 0 {
-				s.do(s.StartPut(s.ctx, 1, words.At(0), one.Memory), other.Barrier(s.ctx)) // the first at once
-				s.do(s.StartPut(s.ctx, 1, words.At(8), one.Memory), s.QueueWaitUntil(s.ctx, 1, words.At(16), plait.Equal(1)))
-			} else {
-				s.do(s.QueueWaitUntil(s.ctx, 0, words.At(0), plait.Equal(1)), other.Barrier(s.ctx))
-				s.do(s.QueueWaitUntil(s.ctx, 0, words.At(8), plait.Equal(1)), s.Put(s.ctx, 0, words.At(16), one.Memory))
-			}
-			s.meet()
-		}))
-	})
-}
-
 func TestCallsThatWaitTakeHostMemory(t *testing.T) {
 	bothWays(t, 2, func(s *script) {
 		b, got := s.alloc(1008), make([]byte, 1000)

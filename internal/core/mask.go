@@ -189,6 +189,8 @@ func (m *Mask) Run(ctx context.Context, lane device.SpanLane, args *device.Mask,
 	t, k, header := m.team, &m.lane, lane.Header()
 	if *k = (device.MaskedLane{SpanLane: lane, Mask: args}); m.wires != nil {
 		k.Wires = m.wires
+		// Started puts leave, but a fence would wait for a lost rank. The world keeps any error.
+		_ = t.span.fail(ctx, device.OpPut.String(), t.span.port.Send(ctx))
 	} else if t.span != nil {
 		t.world.lifeline.Load().gate.Wake()
 	}

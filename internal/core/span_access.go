@@ -93,6 +93,20 @@ func (s *Span) access(ctx context.Context, kind device.Op, peer int, a *Access) 
 	return s.fail(ctx, op, err)
 }
 
+// sendStarted hands the wires the puts that idle teams have gathered, for a world that is closing.
+func (w *World) sendStarted() {
+	ctx, cancel := context.WithTimeout(w.alive, time.Second)
+	defer cancel()
+	for _, t := range w.usersTeams() {
+		if t.mu.TryLock() {
+			if t.span != nil && t.closed == "" {
+				_ = t.span.port.Send(ctx) // as with all that is on the wires, nobody hears of a failure
+			}
+			t.mu.Unlock()
+		}
+	}
+}
+
 func (s *Span) inHeap(at unsafe.Pointer, size int) bool {
 	_, inside := s.team.heap.Offset(at, size)
 	return inside

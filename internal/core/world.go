@@ -158,6 +158,7 @@ func (w *World) close(wait func()) (err error) {
 	}
 	if gate == nil {
 		if net != nil {
+			w.sendStarted()
 			net.Drain()
 		}
 		_ = w.stop(closed)

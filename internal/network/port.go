@@ -32,6 +32,7 @@ type use struct {
 	last    uint64 // the number of its last request, or 0 once that is done
 	listed  bool   // in busy
 	lends   bool   // a request that is not done has the caller's memory
+	started bool   // Start has sent some since all were last done
 	reading bool   // or needs an answer
 	// Around the writes that may not have landed:
 	puts, words hull
@@ -245,13 +246,14 @@ func (p *Port) Send(ctx context.Context) error {
 	return p.end(err, u.Rank, u.reading)
 }
 
-// Start is Send for a caller that settles later. Behind requests that are under way, small
-// ones go on gathering, since a wire takes several for little more than the cost of one.
+// Start is Send for a caller that settles later. Behind its first for a target, small
+// requests go on gathering, since a wire takes several for little more than the cost of one.
 func (p *Port) Start(ctx context.Context) error {
 	const mostGathered = 1 << 20
-	if len(p.pending) > 0 && p.on.last != 0 && p.gathered < mostGathered {
+	if len(p.pending) == 0 || p.on.started && p.gathered < mostGathered {
 		return nil
 	}
+	p.on.started = true
 	return p.Send(ctx)
 }
 
@@ -275,7 +277,7 @@ func (p *Port) finish(ctx context.Context) error {
 				return err
 			}
 		}
-		if u.last, u.lends, u.reading, u.listed = 0, false, false, u.dirty(); u.listed {
+		if u.last, u.started, u.lends, u.reading, u.listed = 0, false, false, false, u.dirty(); u.listed {
 			kept = append(kept, u)
 		}
 	}
