@@ -35,12 +35,13 @@ func (s *shrink) count(from int, v vote, why *fault.Error) {
 	if limit := time.Now().Add(v.Patience); v.Motion == come && (s.closes.IsZero() || limit.Before(s.closes)) {
 		s.closes = limit
 	}
+	if _, came := s.votes[from]; !came && v.Motion != come {
+		return
+	}
 	if v.Motion == come && v.Accepted == s.leading && v.Plan != (plan{}) {
 		v.Motion = accept // it did so in an earlier Shrink, and gets no second proposal
 	}
-	if _, came := s.votes[from]; came || v.Motion == come {
-		s.votes[from] = v
-	}
+	s.votes[from] = v
 }
 
 // strike takes a rank off the roll.

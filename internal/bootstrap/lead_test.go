@@ -176,8 +176,8 @@ func acceptanceOutlastsItsShrink(t *testing.T) {
 			}()
 		})
 	})
-	if results[0].err != nil || results[2].err != nil {
-		t.Errorf("ranks 0 and 2 got %v and %v", results[0].err, results[2].err)
+	if last := meshes[0].promised; results[0].err != nil || results[2].err != nil || last.Round != 1 {
+		t.Errorf("ranks 0 and 2 got %v and %v, in ballot %v", results[0].err, results[2].err, last)
 	}
 	expect(t, results[1].err, fault.ErrPeerLost, []int{1}, "it gave up before they had agreed")
 }
