@@ -207,7 +207,7 @@ def test_the_nccl_plugin_is_the_library():
 
 
 def shrinking(group, device):
-    """Rank 0 leaves, and rank 3 comes too late."""
+    """Rank 1 leaves, and rank 3 comes too late."""
     team = plait.join(group, device=device)
     kept = team.empty(2).fill_(team.rank)
     team.barrier()
@@ -216,23 +216,23 @@ def shrinking(group, device):
     with pytest.raises(plait.InvalidError, match="time limit"):
         team.shrink(-1)
     dist.barrier(group)
-    if team.rank == 0:
+    if team.rank == 1:
         team.close()
     elif team.rank < 3:
         with pytest.raises(plait.PeerLostError):
             wait_for_peer(team, device)
         smaller = team.shrink(timeout=2)
-        assert (smaller.rank, smaller.size, smaller.former_ranks, smaller.device) == (team.rank - 1, 2, (1, 2), device)
+        assert (smaller.rank, smaller.size, smaller.former_ranks, smaller.device) == (team.rank // 2, 2, (0, 2), device)
         with pytest.raises(plait.ClosedError):
             team.barrier()
     dist.barrier(group)
     if team.rank == 3:
         with pytest.raises(plait.PeerLostError, match="rank 3 was left out"):
             team.shrink()
-    elif team.rank > 0:
+    elif team.rank != 1:
         with smaller.shrink() as again:
             assert again.former_ranks == (0, 1)
-            assert again.all_reduce(kept).tolist() == [3, 3]
+            assert again.all_reduce(kept).tolist() == [2, 2]
             wait_for_peer(again, device)
 
 

@@ -153,7 +153,7 @@ static void one_reports(void) {
   pthread_join(waiter, NULL);
 }
 
-// Rank 0 closes, and rank 2 comes too late.
+// Rank 1 closes, and rank 2 comes too late.
 static void survivors_shrink(void) {
   plait_team old = world, none = {1};
   int64_t former[] = {-1, -1, -1, -1};
@@ -164,22 +164,22 @@ static void survivors_shrink(void) {
   EXPECT(INVALID, "time limit", plait_shrink(old, NAN, &none, NULL));
   MUST(barrier(old));  // which neither has failed
   meet();
-  if (rank == 0) MUST(plait_close(old, 0));
+  if (rank == 1) MUST(plait_close(old, 0));
   meet();
-  if (rank % 2) {
+  if (rank % 3 == 0) {
     MUST(plait_shrink(old, 2, &world, former));
-    CHECK(describe(world).ranks == 2 && describe(world).rank == rank / 2 && former[0] == 1 && former[1] == 3 && former[2] == -1);
+    CHECK(describe(world).ranks == 2 && describe(world).rank == rank / 2 && former[0] == 0 && former[1] == 3 && former[2] == -1);
     MUST(plait_close(old, 0));
   }
   meet();
-  if (rank == 0) EXPECT(CLOSED, "the team", plait_shrink(old, 0, &none, NULL));
+  if (rank == 1) EXPECT(CLOSED, "the team", plait_shrink(old, 0, &none, NULL));
   if (rank == 2) EXPECT(PEER_LOST, "rank 2 was left out", plait_shrink(old, 0, &none, NULL));
   CHECK(none.id == 0);
-  if (rank % 2) {
+  if (rank % 3 == 0) {
     plait_group group;
     MUST(plait_group_new(world, 1, &group));
     MUST(plait_all_reduce(group, &t, &t, PLAIT_SUM, next_stream()));  // in the old world's heap
-    VERIFY(int32_t, t, 4);
+    VERIFY(int32_t, t, 3);
   }
   meet();
   MUST(plait_free_local(t.data));
