@@ -37,7 +37,7 @@ type Library struct {
 // Load opens the library, which is of version 1.9 or later.
 func Load(name string) (*Library, error) {
 	defer keepSignals()()
-	if err := disableCache(); err != nil {
+	if err := avoidCrashes(); err != nil {
 		return nil, err
 	}
 	handle, err := purego.Dlopen(name, purego.RTLD_NOW|purego.RTLD_LOCAL)
@@ -72,16 +72,23 @@ func Load(name string) (*Library, error) {
 	return l, nil
 }
 
-// disableCache turns the providers' caches of registrations off, unless the user has set their size.
-// To watch memory they rewrite the C library's munmap and the like, under threads that are running it.
+// avoidCrashes changes two of the library's defaults, unless the user has set them.
 // It asks C's environment, since Go's is an old copy in a shared library.
-func disableCache() error {
+func avoidCrashes() error {
 	setenv, err := purego.Dlsym(purego.RTLD_DEFAULT, "setenv")
-	if err == nil {
-		const overwrite = 0
-		call(setenv, uintptr(unsafe.Pointer(cString("FI_MR_CACHE_MAX_COUNT"))), uintptr(unsafe.Pointer(cString("0"))), overwrite)
+	if err != nil {
+		return err
 	}
-	return err
+	for name, value := range map[string]string{
+		// To watch memory, caches of registrations rewrite munmap and the like, under threads that are running it.
+		"FI_MR_CACHE_MAX_COUNT": "0",
+		// Without a shared receive queue, ofi_rxm gives an unread message's buffer back to a connection that it has freed.
+		"FI_OFI_RXM_USE_SRX": "1",
+	} {
+		const overwrite = 0
+		call(setenv, uintptr(unsafe.Pointer(cString(name))), uintptr(unsafe.Pointer(cString(value))), overwrite)
+	}
+	return nil
 }
 
 // Forget drops a range of host memory from the providers' caches of registrations. They learn of

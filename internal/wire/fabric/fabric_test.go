@@ -10,6 +10,7 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
+	"time"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -37,6 +38,8 @@ func TestMain(m *testing.M) {
 	os.Setenv("FI_UNIVERSE_SIZE", "16")
 	// With a cache, as a user may ask for, memory that is mapped again could get old pages.
 	os.Setenv("FI_MR_CACHE_MAX_COUNT", "1024")
+	// It then looks for closed connections while messages are unread, as it otherwise does only by chance.
+	os.Setenv("FI_OFI_RXM_CQ_EQ_FAIRNESS", "1")
 	m.Run()
 }
 
@@ -136,6 +139,29 @@ func TestVerbs(t *testing.T) {
 		if !last.Address.IsValid() || got.Address != last.Address || got.Domain != last.Domain {
 			t.Errorf("got %s at %v, want %s at %v", got.Domain, got.Address, last.Domain, last.Address)
 		}
+	})
+
+	t.Run("a peer that vanishes with messages unread", func(t *testing.T) {
+		rank := wiretest.NewRank(t, open, 8)
+		greet := func() *endpoint {
+			peer := wiretest.NewRank(t, open, 8)
+			wiretest.Must(t, peer.Connect(rank, 1).Sender(0).Do(flushed()))
+			return inside(peer)
+		}
+		e := greet()
+		inside(rank).mu.Lock()
+		e.mu.Lock()
+		for _, c := range e.conns {
+			for range 80 { // more than the provider reads at once
+				c.tell(message{kind: nudge})
+			}
+			e.await(func() bool { return len(c.outbox) == 0 && c.inFlight == 0 })
+		}
+		e.fail(e.fault("test", fault.ErrClosed, errors.New("it vanishes")))
+		e.unlock()
+		time.Sleep(200 * time.Millisecond) // for word of that to arrive
+		inside(rank).mu.Unlock()
+		greet()
 	})
 
 	t.Run("memory that is mapped again", func(t *testing.T) {

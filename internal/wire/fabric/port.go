@@ -39,7 +39,7 @@ func (e *endpoint) openPort(p *port, size int) (err error) {
 
 // close may be called again, and on a port that did not open. It drops what has completed.
 func (p *port) close() (err error) {
-	// Over verbs, ofi_rxm crashes if it closes with a message unread, even one of its own.
+	// Without a shared receive queue, ofi_rxm crashes if it closes with a message unread, even one of its own.
 	for i := 0; p.enabled && i < 64; i++ {
 		_, _, _ = p.queue.Read()
 	}
