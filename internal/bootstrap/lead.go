@@ -35,7 +35,7 @@ func (s *shrink) count(from int, v vote, why *fault.Error) {
 	if limit := time.Now().Add(v.Patience); v.Motion == come && (s.closes.IsZero() || limit.Before(s.closes)) {
 		s.closes = limit
 	}
-	if _, came := s.votes[from]; !came && v.Motion != come {
+	if !s.came(from) && v.Motion != come {
 		return
 	}
 	if v.Motion == come && v.Accepted == s.leading && v.Plan != (plan{}) {
@@ -88,7 +88,7 @@ func (s *shrink) lead() {
 			return
 		case why != nil || s.over():
 			for _, rank := range s.members {
-				if _, came := s.votes[rank]; came || s.draft.has(rank) {
+				if s.came(rank) || s.draft.has(rank) {
 					s.tell(rank, vote{Motion: adjourn, Ballot: b}, why)
 				} else { // it may be on its way, and have better luck
 					s.tell(rank, vote{Motion: adjourn, Ballot: b}, nil)
@@ -102,7 +102,6 @@ func (s *shrink) lead() {
 // hold takes a ballot as far as it goes. It returns an error if another would be of no use.
 func (s *shrink) hold() *fault.Error {
 	b := s.leading
-	came := func(rank int) bool { _, ok := s.votes[rank]; return ok }
 	sent := func(m motion) func(int) bool { return func(rank int) bool { return s.votes[rank].Motion == m } }
 
 	// Those who missed an earlier plan have had their time.
@@ -110,14 +109,14 @@ func (s *shrink) hold() *fault.Error {
 	if s.attempt != nil {
 		awaited = s.attempt.plan.ranks()
 	}
-	accounted := every(awaited, func(rank int) bool { return came(rank) || s.fates[rank] })
-	s.awaitUntil(&s.closes, s.orOvertaken(func() bool { return accounted() && s.quorum(came) }))
+	accounted := every(awaited, func(rank int) bool { return s.came(rank) || s.fates[rank] })
+	s.awaitUntil(&s.closes, s.orOvertaken(func() bool { return accounted() && s.quorum() }))
 	if s.over() || !s.leads(b) {
 		return nil
 	}
-	present := slices.DeleteFunc(slices.Clone(s.members), func(rank int) bool { return !came(rank) })
-	if !s.quorum(came) {
-		silent := s.silent()
+	present := slices.DeleteFunc(slices.Clone(s.members), func(rank int) bool { return !s.came(rank) })
+	if !s.quorum() {
+		silent := s.missing(s.came)
 		return fault.New(opShrink, fault.ErrTimeout, "%d of the %d ranks came, which is no majority, and there was no word from %s",
 			len(present), s.job.Ranks, fault.NameRanks(silent)).
 			Blame(silent...).Advise("have them call Shrink or Close, or end their processes, and shrink again")
@@ -144,14 +143,16 @@ func (s *shrink) hold() *fault.Error {
 	s.awaitWork(s.orOvertaken(every(present, func(rank int) bool { return sent(accept)(rank) || s.fates[rank] })), present...)
 	// A death since the roll call excuses nobody: that rank may first have made a job with one that had accepted.
 	if !s.over() && s.leads(b) && (s.majority(sent(accept)) || every(present, sent(accept))()) {
-		s.learn(s.job.Rank, vote{Plan: last.Plan, Unanimous: s.allAlive(sent(accept))})
+		s.learn(s.job.Rank, vote{Plan: last.Plan, Unanimous: len(s.missing(sent(accept))) == 0})
 	}
 	return nil
 }
 
-// silent lists the ranks that have not come, and may be alive.
-func (s *shrink) silent() []int {
-	return slices.DeleteFunc(slices.Clone(s.members), func(rank int) bool { _, came := s.votes[rank]; return came || s.fates[rank] })
+func (s *shrink) came(rank int) bool { _, ok := s.votes[rank]; return ok }
+
+// missing lists the ranks that are not in, and may be alive.
+func (s *shrink) missing(in func(rank int) bool) []int {
+	return slices.DeleteFunc(slices.Clone(s.members), func(rank int) bool { return in(rank) || s.fates[rank] })
 }
 
 // draw makes a plan of some ranks, and has them set it up.
@@ -174,9 +175,9 @@ func (s *shrink) orOvertaken(done func() bool) func() bool {
 	}
 }
 
-// quorum reports whether a roll call may end with some ranks. Most of those that may be alive
+// quorum reports whether a roll call may end with the ranks that came. Most of those that may be alive
 // would not do: the dead may have made a job with the silent.
-func (s *shrink) quorum(in func(rank int) bool) bool { return s.majority(in) || s.allAlive(in) }
+func (s *shrink) quorum() bool { return s.majority(s.came) || len(s.missing(s.came)) == 0 }
 
 // majority reports whether most ranks are in, or half with rank 0.
 func (s *shrink) majority(in func(rank int) bool) bool {
@@ -187,11 +188,6 @@ func (s *shrink) majority(in func(rank int) bool) bool {
 		}
 	}
 	return 2*count > s.job.Ranks || 2*count == s.job.Ranks && in(0)
-}
-
-// allAlive reports whether every rank is in, but for those known to be gone.
-func (s *shrink) allAlive(in func(rank int) bool) bool {
-	return !slices.ContainsFunc(s.members, func(rank int) bool { return !in(rank) && !s.fates[rank] })
 }
 
 // every returns a test of whether ok holds for all of some ranks. Each use begins where

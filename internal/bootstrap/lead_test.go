@@ -86,7 +86,7 @@ func memberThatHeardNoOutcomeGetsNoJob(t *testing.T) {
 		results[rank] = shrinkOneThen(t.Context(), t, meshes[rank], nil, func() {
 			if rank == 0 {
 				voted(t, meshes[0], 2, ready)
-				meshes[2].update(func() { meshes[2].closed = true }) // it sends nothing more
+				mute(meshes[2])
 			}
 		})
 	})
@@ -190,7 +190,7 @@ func acceptedPlanOutlastsATimeout(t *testing.T, again bool) {
 		results[rank] = shrinkOneThen(t.Context(), t, meshes[rank], nil, func() {
 			if rank == 0 {
 				voted(t, meshes[0], 1, ready)
-				meshes[1].update(func() { meshes[1].closed = true }) // it sends nothing more
+				mute(meshes[1])
 				go func() { voted(t, meshes[0], 0, accept); kill(t, meshes[1]) }()
 			}
 		})

@@ -27,13 +27,16 @@ func wide(t *testing.T) []*Mesh {
 
 // kill breaks a rank's connections without a goodbye.
 func kill(t *testing.T, m *Mesh) {
-	m.update(func() { m.closed = true })
+	mute(m)
 	m.shut()
 	for _, p := range connected(m) {
 		_ = p.conn.Close()
 	}
 	must(t, m.Close())
 }
+
+// mute has a rank send nothing more, with its connections open.
+func mute(m *Mesh) { m.update(func() { m.closed = true }) }
 
 func TestRoutesFormATree(t *testing.T) {
 	random := rand.New(rand.NewPCG(1, 2))

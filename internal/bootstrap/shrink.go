@@ -107,7 +107,7 @@ func (s *shrink) run() error {
 	}
 	if s.attended.Round > 0 && s.attended != s.leading {
 		s.tell(int(s.attended.Leader), vote{Motion: leave, Ballot: s.attended}, nil)
-	} else if silent := s.silent(); s.attended.Round > 0 && len(silent) > 0 {
+	} else if silent := s.missing(s.came); s.attended.Round > 0 && len(silent) > 0 {
 		return s.overdue(s.ctx, opShrink, silent)
 	}
 	return fault.New(opShrink, s.ctx.Err(), "the context ended before the ranks had agreed")

@@ -253,7 +253,7 @@ func stoppedWhileSettingUp(t *testing.T) {
 		return func(t *testing.T) {
 			onAnyHosts(t, func(t *testing.T, meshes []*Mesh) {
 				hurry(meshes...)
-				loseWhileSettingUp(t, meshes, func(m *Mesh) { m.update(func() { m.closed = true }) }, rank) // it sends nothing more
+				loseWhileSettingUp(t, meshes, mute, rank)
 			})
 		}
 	}
